@@ -1,0 +1,31 @@
+"""Choosing a device, and moving arrays to it."""
+
+import warnings
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Device = str | torch.device | None
+
+
+def resolve_device(device: Device) -> torch.device:
+    """`device` with its index filled in; by default CUDA where there is one."""
+    try:
+        chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+        return torch.empty(0, device=chosen).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"Device {device!r} cannot be used: {cause}. Pass device='cpu', or leave it out.") from error
+
+
+def to_tensor(array: np.ndarray, device: Device = None) -> Tensor:
+    """`array` as a float32 tensor, without a copy where possible. Never write to the result."""
+    array = np.asarray(array, dtype=np.float32, order="C")
+    if min(array.strides, default=0) < 0:  # a reversed axis of length 1 counts as contiguous
+        array = array.copy()
+    if array.flags.writeable:
+        return torch.from_numpy(array).to(device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array).to(device)

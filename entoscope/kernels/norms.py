@@ -1,0 +1,31 @@
+"""LayerNorm and RMSNorm as plain numbers, in the parts that lenses and attribution need."""
+
+from typing import NamedTuple
+
+import torch
+from einops import reduce
+from jaxtyping import Float
+from torch import Tensor
+
+
+class Norm(NamedTuple):
+    """`linear_part(x) * inverse_scale(x) + bias`."""
+
+    centre: bool
+    eps: float
+    gain: Float[Tensor, " d_model"]
+    bias: Float[Tensor, " d_model"]
+
+    def centred(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
+        return x - reduce(x, "... d_model -> ... 1", "mean") if self.centre else x
+
+    def linear_part(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
+        return self.centred(x) * self.gain
+
+    def inverse_scale(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
+        variance = torch.linalg.vector_norm(self.centred(x), dim=-1, keepdim=True).square() / x.shape[-1]
+        # An overflow would otherwise scale the row to zero, and it would read as the bias's tokens.
+        return torch.where(variance.isfinite(), torch.rsqrt(variance + self.eps), torch.nan)
+
+    def __call__(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
+        return torch.addcmul(self.bias, self.linear_part(x), self.inverse_scale(x))

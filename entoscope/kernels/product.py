@@ -1,0 +1,102 @@
+"""The float32 matrix product, by the fastest exact means that each device has."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn import functional
+
+Columns = slice | Int[Tensor, " column"]
+Product = Callable[[Columns], Float[Tensor, "row column"]]
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@functools.cache
+def _has_onednn() -> bool:
+    """oneDNN's product is about twice as fast as MKL's on AMD processors, but torch may drop or change the operator."""
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    ones = torch.ones(2, 2, dtype=torch.float32, device="cpu")
+    try:
+        return bool((_onednn_linear(ones, ones, ones[0]) == 3).all())
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def linear(
+    x: Float[Tensor, "*batch d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None = None
+) -> Float[Tensor, "*batch d_out"]:
+    """`torch.nn.functional.linear`, without gradients."""
+    plain = all(t.is_cpu and t.dtype == torch.float32 and t.numel() for t in (x, weight))
+    if not (plain and x.ndim > 1 and _has_onednn()):
+        return functional.linear(x, weight, bias)
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # other strides take oneDNN's slow reference path
+    return _onednn_linear(x, weight, bias if bias is None else bias.contiguous())
+
+
+class Matrix:
+    """A matrix with a row for each token, prepared for many products on the device where it lies."""
+
+    def __init__(self, weight: Float[Tensor, "vocab width"]) -> None:
+        self.vocab, self.width = weight.shape
+        self.device = weight.device
+        self._weight = weight
+
+    def bind(self, rows: Float[Tensor, "row width"]) -> Product:
+        """A function from a choice of tokens to `rows @ weight[tokens].T`."""
+        return lambda columns: linear(rows, self._weight[columns])
+
+
+class TensorCoreMatrix(Matrix):
+    """Float32 accuracy from float16 tensor cores.
+
+    Each operand is a float16 high part plus a float16 low part. The three largest of their four products are taken
+    as one, smallest first so that they are not lost in the accumulator.
+    """
+
+    def __init__(self, weight: Float[Tensor, "vocab width"]) -> None:
+        self.vocab, self.width = weight.shape
+        self.device = weight.device
+        self._unit = float(_unit(torch.linalg.vector_norm(weight, math.inf)))
+        self._weight = torch.cat([_split(part / self._unit, "hlh") for part in weight.split(8192)])
+
+    def bind(self, rows: Float[Tensor, "row width"]) -> Product:
+        units = _unit(rearrange(rows.abs().amax(1), "row -> row 1"))
+        smallest, largest = torch.stack(units.aminmax()).tolist()
+        # Rows of a like size share a unit, which the product then undoes at no cost.
+        shared = largest <= 256 * smallest
+        parts = _split(rows / (largest if shared else units), "lhh")
+
+        def product(columns: Columns) -> Tensor:
+            weight = self._weight[columns]
+            out = rows.new_empty(len(rows), len(weight))
+            alpha = self._unit * (largest if shared else 1.0)
+            torch.addmm(out, parts, weight.T, torch.float32, beta=0, alpha=alpha, out=out)
+            return out if shared else out.mul_(units)
+
+        return product
+
+
+def _unit(largest: Tensor) -> Tensor:
+    """The power of two that brings `largest` just under 2**14, high in float16's range."""
+    return torch.ldexp(torch.ones_like(largest), (torch.frexp(largest).exponent - 14).clamp(min=-100))
+
+
+def _split(x: Float[Tensor, "row width"], order: str) -> Float[Tensor, "row parts"]:
+    x = functional.pad(x, (0, -x.shape[1] % 8))  # tensor cores want widths in multiples of 8
+    high = x.half()
+    parts = {"h": high, "l": (x - high).half()}
+    return torch.cat([parts[name] for name in order], dim=1)
+
+
+def prepare_matrix(weight: Float[Tensor, "vocab width"]) -> Matrix:
+    """`weight` in the form that is fastest on its device."""
+    return TensorCoreMatrix(weight) if weight.is_cuda else Matrix(weight)

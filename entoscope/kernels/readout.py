@@ -1,0 +1,53 @@
+"""From vectors to logits: norm, product, bias, scale and soft cap."""
+
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+from entoscope.kernels.norms import Norm
+from entoscope.kernels.product import Columns, Matrix, Product, linear, prepare_matrix
+
+
+class Readout(NamedTuple):
+    """`cap * tanh((norm(x) @ matrix.T + bias) * scale / cap)`, each step but the product being optional."""
+
+    matrix: Matrix
+    norm: Norm | None = None
+    bias: Float[Tensor, " vocab"] | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def bind(self, vectors: Float[Tensor, "row d_model"]) -> Product:
+        """A function from a choice of tokens to their logits for each of `vectors`."""
+        rows = self.norm(vectors) if self.norm else vectors
+        factor = self.scale / (self.cap or 1.0)
+        product = self.matrix.bind(rows if factor == 1.0 else rows * factor)
+
+        def logits(columns: Columns) -> Tensor:
+            tile = product(columns)
+            if self.bias is not None:
+                tile.add_(self.bias[columns], alpha=factor)
+            return tile.tanh_().mul_(self.cap) if self.cap else tile
+
+        return logits
+
+    def factored(
+        self, coefficients: Float[Tensor, "row rank"], basis: Float[Tensor, "rank d_model"]
+    ) -> tuple[Float[Tensor, "row width"], "Readout"]:
+        """Narrow rows and a readout of them that gives the logits of `coefficients @ basis`."""
+        if self.norm:
+            scales = [self.norm.inverse_scale(linear(part, basis.T)) for part in coefficients.split(1024)]
+            coefficients = functional.pad(coefficients * torch.cat(scales), (0, 1), value=1.0)
+            basis = torch.cat([self.norm.linear_part(basis), rearrange(self.norm.bias, "d_model -> 1 d_model")])
+        table = rearrange(self.matrix.bind(basis)(slice(None)), "rank vocab -> vocab rank")
+        return coefficients, self._replace(matrix=prepare_matrix(table.contiguous()), norm=None)
+
+
+def factoring_pays(rows: int, rank: int, d_model: int) -> bool:
+    """Whether `Readout.factored` is the cheaper way to read `rows` vectors from one subspace of this rank."""
+    pass_over_weights = 32  # a product costs at least this many rows, being bound by memory
+    return (rank + 1 + pass_over_weights) * d_model + rows * (rank + 1) < rows * d_model

@@ -1,0 +1,110 @@
+"""The tiled reducer against a dense float64 computation, on every device at hand."""
+
+import pytest
+import torch
+
+from entoscope.kernels import reducer
+from entoscope.kernels.norms import Norm
+from entoscope.kernels.product import linear, prepare_matrix
+from entoscope.kernels.readout import Readout
+from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
+
+pytestmark = pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * torch.cuda.is_available())
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(reducer, "TILES", {"cpu": (16, 200), "cuda": (16, 200)})
+
+
+def close(actual, expected, atol=2e-5):
+    torch.testing.assert_close(actual.double(), expected.double(), atol=atol, rtol=2e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_answer_matches_the_dense_computation(device, seed):
+    torch.manual_seed(seed)
+    rows, vocab, width = (int(torch.randint(low, high, ())) for low, high in ((1, 60), (30, 1500), (3, 40)))
+    k = [1, 5, 29, vocab][seed % 4]
+    with torch.device(device):
+        x, states, weight = torch.randn(rows, width) * 7, torch.randn(4, width), torch.randn(vocab, width)
+        gain, shift, bias = torch.randn(width), torch.randn(width), torch.randn(vocab)
+        targets, index = torch.randint(vocab, (rows, 3)), torch.randint(4, (rows,))
+        sets = (torch.rand(2, vocab) < 0.1).float()
+    cap = 9.0 if seed % 3 == 0 else None
+    readout = Readout(prepare_matrix(weight), Norm(True, 1e-5, gain, shift), bias, 0.5, cap)
+
+    def dense(v):
+        normed = torch.layer_norm(v.double(), (width,), gain.double(), shift.double())
+        logits = (normed @ weight.double().T + bias) * 0.5
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    got = reduce_vocabulary(x, readout, Query(k, targets, sets, True, Reference(readout, states, index)))
+    logits = dense(x)
+    log_p, log_final = logits.log_softmax(1), dense(states).log_softmax(1)[index]
+    close(got["logit"], logits.topk(k).values)
+    close(got["logit"], logits.gather(1, got["token"]))
+    assert all(len(set(row)) == k for row in got["token"].tolist())
+    close(got["probability"], log_p.exp().topk(k).values)
+    close(got["target_log_probability"], log_p.gather(1, targets))
+    gaps = logits[:, None] - logits.gather(1, targets)[..., None]
+    assert ((gaps > 1e-5).sum(2) <= got["target_rank"]).all() and (got["target_rank"] < (gaps > -1e-5).sum(2)).all()
+    close(got["set_probability"], log_p.exp() @ sets.double().T)
+    close(got["entropy"], -(log_p.exp() * log_p).sum(1))
+    close(got["kl"], (log_final.exp() * (log_final - log_p)).sum(1))
+
+
+@pytest.mark.parametrize("k", [1, 7, 300])
+def test_ties_go_to_the_lower_token(device, k):
+    torch.manual_seed(0)
+    weight = torch.randint(-1, 2, (900, 4), device=device).float()
+    x = torch.cat([torch.randint(-2, 3, (20, 4)), torch.zeros(1, 4)]).to(device)
+    targets = torch.randint(900, (21, 4), device=device)
+    got = reduce_vocabulary(x, Readout(prepare_matrix(weight)), Query(k, targets))
+    order = (x @ weight.T + 0.0).argsort(dim=1, descending=True, stable=True)
+    assert torch.equal(got["token"], order[:, :k])
+    assert torch.equal(got["target_rank"].long(), order.argsort(1).gather(1, targets))
+
+
+def test_rows_that_are_not_finite_or_overflow_read_as_nothing(device):
+    torch.manual_seed(0)
+    with torch.device(device):
+        x = torch.randn(5, 8)
+        x[0, 1], x[1, 2], x[2, 3] = torch.nan, torch.inf, 1e30
+        readout = Readout(prepare_matrix(torch.randn(500, 8)), Norm(True, 1e-5, torch.ones(8), torch.ones(8)))
+        got = reduce_vocabulary(x, readout, Query(3, torch.tensor([[1], [1], [1], [1], [-1]]), entropy=True))
+    assert (got.pop("token") == -1).all(1).tolist() == [True] * 3 + [False] * 2
+    assert all(values[:3].isnan().all() and values[3].isfinite().all() for values in got.values())
+    assert got["target_rank"][4].isnan().all()
+
+
+def test_rows_of_very_different_sizes_keep_their_precision(device):
+    torch.manual_seed(0)
+    weight = torch.randn(300, 24, device=device)
+    sizes = torch.logspace(-12, 12, 9, device=device)[:, None]
+    x = torch.randn(9, 24, device=device) * sizes
+    got = reduce_vocabulary(x, Readout(prepare_matrix(weight)), Query(2))
+    logits = x.double() @ weight.double().T
+    close(got["logit"] / sizes, logits.topk(2).values / sizes)
+    close(got["probability"], logits.softmax(1).topk(2).values)
+
+
+@pytest.mark.parametrize("rank", [1, 6])
+@pytest.mark.parametrize("centre", [True, False, None])
+def test_a_factored_readout_gives_the_plain_logits(device, rank, centre):
+    torch.manual_seed(0)
+    with torch.device(device):
+        norm = None if centre is None else Norm(centre, 1e-5, torch.randn(20), torch.randn(20))
+        readout = Readout(prepare_matrix(torch.randn(333, 20)), norm, torch.randn(333), 0.7, 5.0)
+        coefficients, basis = torch.randn(11, rank), torch.randn(rank, 20)
+    rows, narrow = readout.factored(coefficients, basis)
+    close(narrow.bind(rows)(slice(None)), readout.bind(coefficients @ basis)(slice(None)))
+
+
+def test_linear_matches_torch_for_any_strides(device):
+    torch.manual_seed(0)
+    with torch.device(device):
+        x, weight, bias = torch.randn(3, 10, 14), torch.randn(14, 14), torch.randn(28)[::2]
+    for rows in (x, x[:, ::2], x[0, :1].expand(4, 14), x[0].T.contiguous().T, x[0, 0]):
+        for matrix in (weight, weight.T, weight.repeat(1, 2)[:, ::2]):
+            close(linear(rows, matrix, bias), rows @ matrix.T + bias)
