@@ -1,22 +1,21 @@
 """Everything that a lens reports, from one tiled pass over the vocabulary. No [rows, vocab] array is built."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from einops import einsum, rearrange
+from einops import reduce
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from entoscope.kernels.product import Product, linear
 from entoscope.kernels.ranks import RunningRanks
 from entoscope.kernels.readout import Readout
-from entoscope.kernels.top_k import RunningTopK
+from entoscope.kernels.top_k import RunningTopK, best_columns, block_maxima
 
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
-TILES = {"cpu": (1024, 3072), "cuda": (8192, 16384)}
+TILES = {"cpu": (512, 4096), "cuda": (32768, 16384)}
 
 
 class Reference(NamedTuple):
@@ -78,29 +77,27 @@ def blank_results(rows: int, query: Query, device: torch.device) -> dict[str, Te
 
 
 def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tensor) -> dict[str, Tensor]:
-    """Each tile is summed relative to its own maximum; the tiles' sums are then combined in float64."""
+    """Each tile gets a softmax of its own. Weighting the tiles by their shares then gives the whole."""
     top = RunningTopK(len(rows), query.top_k, rows.device)
     ranks = None if query.targets is None else RunningRanks(logits, query.targets.clamp(min=0))
     divergence = query.reference and _RunningDivergence(query.reference)
-    sums: dict[str, list[Tensor]] = defaultdict(list)
+    softmax = _RunningSoftmax()
+    entropies, set_masses = [], []
     for span in spans:
         tile = logits(span)
         if ranks:
             ranks.update(tile, span.start)
-        peak = top.update(tile, span.start)
-        tile.sub_(peak)
+        weights = softmax.update(tile, top.update(tile, span.start))
+        if query.sets is not None:
+            set_masses.append(linear(weights, query.sets[:, span]))
+        if query.entropy or divergence:
+            softmax.to_log_weights(tile)
         if divergence:
             divergence.update(tile, span)
-        weights = _exp_(tile.clone() if query.entropy else tile)
-        sums["peak"].append(peak)
-        sums["mass"].append(weights.sum(1, keepdim=True))
         if query.entropy:
-            sums["weighted"].append(tile.mul_(weights).sum(1, keepdim=True))
-        if query.sets is not None:
-            sums["sets"].append(linear(weights, query.sets[:, span]))
+            entropies.append(-weights.mul_(tile).sum(1, keepdim=True))
 
-    tiles = _stack(sums)
-    log_peak, log_probability = _normalise(tiles["peak"], tiles["mass"])
+    log_share, log_probability = softmax.result()
     logit, token = top.result()
     results = {"logit": logit, "probability": log_probability(logit).exp()}
     if ranks and query.targets is not None:
@@ -108,14 +105,40 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
         answers = {"logit": ranks.logits, "probability": log_p.exp(), "log_probability": log_p, "rank": ranks.ranks}
         results |= {f"target_{name}": x.masked_fill(query.targets < 0, math.nan) for name, x in answers.items()}
     if query.sets is not None:
-        results["set_probability"] = (log_peak.exp() * tiles["sets"]).sum(0)
+        results["set_probability"] = _expectation(log_share, torch.stack(set_masses))
     if query.entropy:
-        results["entropy"] = -_total(log_peak.exp(), tiles["weighted"] + tiles["mass"] * log_peak)
+        results["entropy"] = _expectation(log_share, torch.stack(entropies) - log_share)[:, 0]
     if divergence:
-        results["kl"] = divergence.result(log_peak)
-    broken = log_peak.isnan().any(0)  # an overflow on the way
+        results["kl"] = divergence.result(log_share)[:, 0]
+    broken = log_share.isnan().any(0)  # an overflow on the way
     results = {name: x.masked_fill(broken if x.ndim > 1 else broken[:, 0], math.nan) for name, x in results.items()}
     return {"token": token.masked_fill(broken, -1)} | results
+
+
+class _RunningSoftmax:
+    """A tile's best logit and its weight give the tile's log-sum-exp, with no further pass."""
+
+    def __init__(self) -> None:
+        self._peaks: list[Tensor] = []
+        self._log_weights: list[Tensor] = []
+
+    def update(self, tile: Float[Tensor, "row column"], best: Int[Tensor, "row 1"]) -> Float[Tensor, "row column"]:
+        weights = tile.softmax(1)
+        self._peaks.append(tile.gather(1, best))
+        self._log_weights.append(weights.gather(1, best).log())
+        return weights
+
+    def to_log_weights(self, tile: Float[Tensor, "row column"]) -> None:
+        """Turn the latest tile into the log of its softmax, in place."""
+        tile.sub_(self._peaks[-1]).add_(self._log_weights[-1])
+
+    def result(self) -> tuple[Float[Tensor, "tile row 1"], Callable[[Tensor], Tensor]]:
+        """The log of each tile's share of the probability, and a function from logits to log-probabilities."""
+        peaks = torch.stack(self._peaks).double()
+        highest = peaks.amax(0)
+        log_mass = (peaks - highest) - torch.stack(self._log_weights)
+        log_total = log_mass.logsumexp(0)
+        return log_mass - log_total, lambda logit: (logit - highest) - log_total
 
 
 class _RunningDivergence:
@@ -124,45 +147,21 @@ class _RunningDivergence:
     def __init__(self, reference: Reference) -> None:
         states, self._index = reference.index.unique(return_inverse=True)
         self._logits = reference.readout.bind(reference.states[states])
-        self._sums: dict[str, list[Tensor]] = defaultdict(list)
+        self._softmax = _RunningSoftmax()
+        self._within_tiles: list[Tensor] = []
 
-    def update(self, shifted: Float[Tensor, "row column"], span: slice) -> None:
+    def update(self, lens_log_weights: Float[Tensor, "row column"], span: slice) -> None:
         tile = self._logits(span)
-        peak = tile.amax(1, keepdim=True)
-        weights = _exp_(tile.sub_(peak).clone())
+        weights = self._softmax.update(tile, best_columns(tile, block_maxima(tile)))
+        self._softmax.to_log_weights(tile)
         own = tile.mul_(weights).sum(1, keepdim=True)
-        cross = weights.index_select(0, self._index).mul_(shifted).sum(1, keepdim=True)
-        self._sums["peak"].append(peak[self._index])
-        self._sums["mass"].append(weights.sum(1, keepdim=True)[self._index])
-        self._sums["gap"].append(own[self._index] - cross)
+        cross = weights.index_select(0, self._index).mul_(lens_log_weights).sum(1, keepdim=True)
+        self._within_tiles.append(own[self._index] - cross)
 
-    def result(self, lens_log_peak: Float[Tensor, "tile row 1"]) -> Float[Tensor, " row"]:
-        tiles = _stack(self._sums)
-        log_peak, _ = _normalise(tiles["peak"], tiles["mass"])
-        return _total(log_peak.exp(), tiles["gap"] + tiles["mass"] * (log_peak - lens_log_peak)).clamp(min=0)
+    def result(self, lens_log_share: Float[Tensor, "tile row 1"]) -> Float[Tensor, "row 1"]:
+        log_share = self._softmax.result()[0][:, self._index]
+        return _expectation(log_share, torch.stack(self._within_tiles) + (log_share - lens_log_share)).clamp(min=0)
 
 
-def _exp_(x: Tensor) -> Tensor:
-    # On a CPU exp2 is four times as fast as exp, and more where the result underflows.
-    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
-
-
-def _stack(sums: dict[str, list[Tensor]]) -> dict[str, Tensor]:
-    return {name: rearrange(parts, "tile row n -> tile row n").double() for name, parts in sums.items()}
-
-
-def _normalise(
-    peak: Float[Tensor, "tile row 1"], mass: Float[Tensor, "tile row 1"]
-) -> tuple[Float[Tensor, "tile row 1"], Callable[[Tensor], Tensor]]:
-    """The log-probability of each tile's maximum, and a function from logits to log-probabilities."""
-    highest = peak.amax(0)
-    log_total = ((peak - highest).exp() * mass).sum(0).log()
-
-    def log_probability(logit: Tensor) -> Tensor:
-        return (logit - highest) - log_total
-
-    return log_probability(peak), log_probability
-
-
-def _total(weight: Float[Tensor, "tile row 1"], value: Float[Tensor, "tile row 1"]) -> Float[Tensor, " row"]:
-    return einsum(weight, value, "tile row one, tile row one -> row")
+def _expectation(log_share: Float[Tensor, "tile row 1"], value: Float[Tensor, "tile row n"]) -> Float[Tensor, "row n"]:
+    return reduce(log_share.exp() * value, "tile row n -> row n", "sum")

@@ -18,19 +18,17 @@ class RunningTopK:
         self.k = k
         self._keys = torch.full((rows, k), _EMPTY, device=device)
 
-    def update(self, tile: Float[Tensor, "row column"], start: int) -> Float[Tensor, "row 1"]:
-        """Take in the columns from `start` on, and return the tile's maximum for each row."""
-        width = tile.shape[1]
-        blocks = min(width, max(math.ceil(width / 32), 8 * self.k))
-        peaks = _block_maxima(tile, blocks)
+    def update(self, tile: Float[Tensor, "row column"], start: int) -> Int[Tensor, "row 1"]:
+        """Take in the columns from `start` on, and return where in the tile each row has its maximum."""
+        peaks = block_maxima(tile, at_least=8 * self.k)
         floor = self._floor(peaks, start)
         row, block = (peaks > floor).nonzero(as_tuple=True)
         if len(row):
-            column = rearrange(block, "hit -> hit 1") + torch.arange(0, width, blocks, device=tile.device)
-            values = tile[rearrange(row, "hit -> hit 1"), column.clamp(max=width - 1)]
-            hit, member = ((values > floor[row]) & (column < width)).nonzero(as_tuple=True)
+            column = _members(block, tile, peaks)
+            values = tile[rearrange(row, "hit -> hit 1"), column.clamp(max=tile.shape[1] - 1)]
+            hit, member = ((values > floor[row]) & (column < tile.shape[1])).nonzero(as_tuple=True)
             self._merge(row[hit], _pack(values[hit, member], column[hit, member] + start))
-        return peaks.amax(1, keepdim=True)
+        return best_columns(tile, peaks)
 
     def result(self) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
         """Values and columns, best first."""
@@ -52,13 +50,25 @@ class RunningTopK:
         self._keys = torch.cat([self._keys, found], dim=1).topk(self.k).values
 
 
-def _block_maxima(tile: Float[Tensor, "row column"], blocks: int) -> Float[Tensor, "row block"]:
+def block_maxima(tile: Float[Tensor, "row column"], at_least: int = 1) -> Float[Tensor, "row block"]:
     """Block b is the columns b, b + blocks, ...: interleaved, so that the reduction vectorises."""
+    blocks = min(tile.shape[1], max(math.ceil(tile.shape[1] / 32), at_least))
     extra = tile.shape[1] % blocks
     peaks = reduce(tile[:, : tile.shape[1] - extra], "row (member block) -> row block", "max", block=blocks)
     if extra:
         peaks = torch.cat([torch.maximum(peaks[:, :extra], tile[:, -extra:]), peaks[:, extra:]], dim=1)
     return peaks
+
+
+def best_columns(tile: Float[Tensor, "row column"], peaks: Float[Tensor, "row block"]) -> Int[Tensor, "row 1"]:
+    """An argmax of each row, searching its best block alone."""
+    column = _members(peaks.max(1).indices, tile, peaks).clamp(max=tile.shape[1] - 1)
+    return column.gather(1, tile.gather(1, column).max(1, keepdim=True).indices)
+
+
+def _members(block: Int[Tensor, " n"], tile: Tensor, peaks: Tensor) -> Int[Tensor, "n member"]:
+    """The columns of each block. The last may lie past the tile."""
+    return rearrange(block, "n -> n 1") + torch.arange(0, tile.shape[1], peaks.shape[1], device=tile.device)
 
 
 def _pack(values: Float[Tensor, " n"], columns: Int[Tensor, " n"]) -> Int[Tensor, " n"]:
