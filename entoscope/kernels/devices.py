@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from entoscope.plumbing import first_line
+
 Device = str | torch.device | None
 
 
@@ -15,8 +17,7 @@ def resolve_device(device: Device) -> torch.device:
         chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
         return torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"Device {device!r} cannot be used: {cause}. Pass device='cpu', or leave it out.") from error
+        raise ValueError(f"Device {device!r} cannot be used: {first_line(error)} Pass device='cpu'.") from error
 
 
 def to_tensor(array: np.ndarray, device: Device = None) -> Tensor:

@@ -1,11 +1,15 @@
 """LayerNorm and RMSNorm as plain numbers, in the parts that lenses and attribution need."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
+
+from entoscope.kernels.devices import Device, to_tensor
 
 
 class Norm(NamedTuple):
@@ -29,3 +33,11 @@ class Norm(NamedTuple):
 
     def __call__(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         return torch.addcmul(self.bias, self.linear_part(x), self.inverse_scale(x))
+
+
+def build_norm(arrays: Mapping[str, np.ndarray], settings: Mapping[Any, Any], device: Device = None) -> Norm | None:
+    """The norm that `norm_gain` and `norm_bias`, with the settings `norm` and `norm_eps`, describe."""
+    if settings["norm"] == "none":
+        return None
+    gain, bias = (to_tensor(arrays[name], device) for name in ("norm_gain", "norm_bias"))
+    return Norm(settings["norm"] == "layer", settings["norm_eps"], gain, bias)

@@ -1,14 +1,18 @@
 """From vectors to logits: norm, product, bias, scale and soft cap."""
 
-from typing import NamedTuple
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from entoscope.kernels.norms import Norm
+from entoscope.kernels.devices import to_tensor
+from entoscope.kernels.norms import Norm, build_norm
 from entoscope.kernels.product import Columns, Matrix, Product, linear, prepare_matrix
 
 
@@ -45,6 +49,32 @@ class Readout(NamedTuple):
             basis = torch.cat([self.norm.linear_part(basis), rearrange(self.norm.bias, "d_model -> 1 d_model")])
         table = rearrange(self.matrix.bind(basis)(slice(None)), "rank vocab -> vocab rank")
         return coefficients, self._replace(matrix=prepare_matrix(table.contiguous()), norm=None)
+
+
+def build_readout(arrays: Mapping[str, np.ndarray], settings: Mapping[Any, Any], device: torch.device) -> Readout:
+    """The readout that a model's plain numbers describe."""
+    bias = arrays["unembedding_bias"]
+    return Readout(
+        shared_matrix(arrays["unembedding"], device),
+        build_norm(arrays, settings, device),
+        to_tensor(bias, device) if bias.any() else None,
+        settings["logit_scale"],
+        settings["soft_cap"] or None,
+    )
+
+
+_on_device: dict[tuple[int, torch.device], Matrix] = {}
+
+
+def shared_matrix(array: Float[np.ndarray, "vocab d_model"], device: torch.device) -> Matrix:
+    """A read-only array prepared for `device`. It moves there once, and stays for as long as the array lives."""
+    if device.type == "cpu":
+        return prepare_matrix(to_tensor(array))
+    key = id(array), device
+    if key not in _on_device:
+        _on_device[key] = prepare_matrix(to_tensor(array, device))
+        weakref.finalize(array, _on_device.pop, key, None)
+    return _on_device[key]
 
 
 def factoring_pays(rows: int, rank: int, d_model: int) -> bool:

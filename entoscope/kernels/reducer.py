@@ -23,7 +23,7 @@ class Reference(NamedTuple):
 
     readout: Readout
     states: Float[Tensor, "state d_model"]
-    index: Int[Tensor, " row"]
+    state_of_row: Int[Tensor, " row"]
 
 
 class Query(NamedTuple):
@@ -39,7 +39,7 @@ class Query(NamedTuple):
         """The same query, for some of its rows."""
         return self._replace(
             targets=None if self.targets is None else self.targets[rows],
-            reference=self.reference and self.reference._replace(index=self.reference.index[rows]),
+            reference=self.reference and self.reference._replace(state_of_row=self.reference.state_of_row[rows]),
         )
 
 
@@ -48,7 +48,9 @@ def reduce_vocabulary(vectors: Float[Tensor, "row width"], readout: Readout, que
     tile_rows, tile_columns = TILES.get(vectors.device.type, TILES["cpu"])
     (wanted,) = vectors.sum(1).isfinite().nonzero(as_tuple=True)
     if query.reference:
-        wanted = wanted[query.reference.index[wanted].argsort(stable=True)]  # so that a tile needs few references
+        wanted = wanted[
+            query.reference.state_of_row[wanted].argsort(stable=True)
+        ]  # so that a tile needs few references
     results = blank_results(len(vectors), query, vectors.device)
     for rows in wanted.tensor_split(math.ceil(len(wanted) / tile_rows)) if len(wanted) else ():
         columns = tile_columns * (tile_rows // len(rows))
@@ -145,7 +147,7 @@ class _RunningDivergence:
     """KL(reference || lens), from the reference's tile beside each of the lens's."""
 
     def __init__(self, reference: Reference) -> None:
-        states, self._index = reference.index.unique(return_inverse=True)
+        states, self._index = reference.state_of_row.unique(return_inverse=True)
         self._logits = reference.readout.bind(reference.states[states])
         self._softmax = _RunningSoftmax()
         self._within_tiles: list[Tensor] = []

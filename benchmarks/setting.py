@@ -1,0 +1,63 @@
+"""The model, the text and TransformerLens's code for each job."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.tools.analysis import logit_lens, logit_readout
+
+from benchmarks.harness import Work
+
+CHUNK_SIZES = (64, 256, 1024)
+
+
+class Setting:
+    def __init__(self, model: str, text: Path | None) -> None:
+        self.name = model
+        self.text = text.read_text(encoding="utf-8-sig") if text else " ".join(" ".join(topics.values()).split())
+
+    @functools.cached_property
+    def bridge(self) -> TransformerBridge:
+        return TransformerBridge.boot_transformers(self.name, device="cpu").eval()
+
+    @functools.cached_property
+    def ids(self) -> Tensor:
+        return torch.tensor(self.bridge.tokenizer.backend_tokenizer.encode(self.text, add_special_tokens=False).ids)
+
+    @property
+    def layers(self) -> range:
+        return range(self.bridge.cfg.n_layers)
+
+    def tokens(self, prompts: int, length: int) -> Tensor:
+        return self.ids[: prompts * length].view(prompts, length)
+
+    def peer_activations(self, tokens: Tensor, hook: str) -> Tensor:
+        """[batch, layer, position, ...], keeping no other hook and skipping the unembedding."""
+        names = [f"blocks.{layer}.{hook}" for layer in self.layers]
+        _, cache = self.bridge.run_with_cache(tokens, names_filter=names, stop_at_layer=len(self.layers))
+        return torch.stack([cache[name] for name in names], dim=1)
+
+    def peer_readouts(self, vectors: Callable[[], Tensor], top_k: int = 5, **options: object) -> list[Work]:
+        """`logit_readout` at each chunk size."""
+
+        def read(size: int) -> Tensor:
+            return logit_readout(
+                self.bridge, vectors(), top_k=top_k, return_type="probs", chunk_size=size, **options
+            ).values
+
+        return [functools.partial(read, size) for size in CHUNK_SIZES]
+
+    def peer_lenses(self, tokens: Tensor) -> list[Work]:
+        """`logit_lens`, and the same by hand from `run_with_cache`."""
+
+        def lens(size: int) -> Tensor:
+            layers = [layer + 1 for layer in self.layers]
+            options = {"positions": None, "top_k": 5, "return_type": "probs", "chunk_size": size}
+            return logit_lens(self.bridge, tokens, layers=layers, **options).values.transpose(0, 1)
+
+        by_hand = self.peer_readouts(lambda: self.peer_activations(tokens, "hook_resid_post"))
+        return [*(functools.partial(lens, size) for size in CHUNK_SIZES), *by_hand]

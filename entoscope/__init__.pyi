@@ -1,0 +1,14 @@
+from .cache.record import record as record
+from .cache.select import activations as activations
+from .cache.select import at_position as at_position
+from .cache.select import next_tokens as next_tokens
+from .cache.store.location import StoreError as StoreError
+from .cache.store.reading import open_cache as open_cache
+from .cache.store.transaction import save_cache as save_cache
+from .lenses.lenses import logit_lens as logit_lens
+from .lenses.stages import readout as readout
+from .lenses.stages import to_residual as to_residual
+from .lenses.stages import unembed as unembed
+from .plots.lens import plot_lens as plot_lens
+from .plots.page import save_html as save_html
+from .sites import SITES as SITES

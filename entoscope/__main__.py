@@ -1,0 +1,3 @@
+from entoscope.cli import main
+
+raise SystemExit(main())

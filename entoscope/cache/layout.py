@@ -1,0 +1,110 @@
+"""The nodes of a cache. docs/stores.md describes them.
+
+Activations are packed: they have one `row` for each recorded token, prompt after prompt, and no padding.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from entoscope.sites import Site
+from entoscope.text.labels import Vocabulary, vocabulary_from_json
+
+FORMAT = 1
+
+_READOUT_DIMS = {
+    "unembedding": ("vocab", "d_model"),
+    "embedding": ("vocab", "d_model"),
+    "unembedding_bias": ("vocab",),
+    "norm_gain": ("d_model",),
+    "norm_bias": ("d_model",),
+}
+
+
+class Tokens:
+    """The token ids of all prompts, end to end, and which of them have rows."""
+
+    def __init__(self, ids: np.ndarray, lengths: np.ndarray, kept: np.ndarray, generated: np.ndarray) -> None:
+        self.ids, self.lengths, self.kept, self.generated = ids, lengths.astype(np.int64), kept, generated
+        self.starts = np.concatenate([[0], np.cumsum(self.lengths)])
+
+    @classmethod
+    def of(cls, cache: xr.DataTree) -> "Tokens":
+        if "tokens" not in cache.children:
+            raise ValueError("This cache holds weights alone, and no prompts. Record it again with prompts.")
+        return cls(*(array(cache["tokens"], name) for name in ("token", "length", "kept", "generated")))
+
+    def node(self) -> xr.Dataset:
+        per_token = {"token": self.ids, "kept": self.kept, "generated": self.generated}
+        variables = {name: ("token_index", values) for name, values in per_token.items()}
+        return xr.Dataset(variables | {"length": ("prompt", self.lengths)})
+
+    def index(self, prompts: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """The place in `ids` of each position of each prompt; -1 where the position is -1."""
+        return np.where(positions < 0, -1, self.starts[prompts] + positions)
+
+    def offsets(self, pairs: bool = False) -> np.ndarray:
+        """Where each token's rows start, then their total. With `pairs`, a token has a row for each key it sees."""
+        counts = self.kept.astype(np.int64)
+        if pairs:
+            counts *= np.arange(len(counts)) - np.repeat(self.starts[:-1], self.lengths) + 1
+        return np.concatenate([[0], np.cumsum(counts)])
+
+
+def activation_dims(site: Site) -> tuple[str, ...]:
+    return ("layer",) * site.layered + (("pair", "head") if site.space is None else ("row", *site.axes))
+
+
+def readout_node(arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> xr.Dataset:
+    return xr.Dataset({name: (_READOUT_DIMS[name], values) for name, values in arrays.items()}, attrs=settings)
+
+
+def vocabulary_node(tokenizer_json: bytes | None = None, labels: Sequence[str] | None = None) -> xr.Dataset:
+    if labels is not None:
+        return xr.Dataset({"labels_json": ("byte", np.frombuffer(json.dumps(list(labels)).encode(), np.uint8))})
+    return xr.Dataset({"tokenizer_json": ("byte", np.frombuffer(tokenizer_json, np.uint8))} if tokenizer_json else {})
+
+
+def vocabulary_of(cache: xr.DataTree) -> Vocabulary:
+    node = cache["vocabulary"]
+    if "tokenizer_json" in node.variables:
+        return vocabulary_from_json(array(node, "tokenizer_json").tobytes())
+    return Vocabulary(json.loads(array(node, "labels_json").tobytes()) if "labels_json" in node.variables else ())
+
+
+def vocab_size(cache: xr.DataTree) -> int:
+    return cache["readout"].sizes["vocab"]
+
+
+def array(node: Any, name: str) -> np.ndarray:
+    """A whole variable, read-only. xarray keeps it after the first read from a store."""
+    values = node.variables[name].values
+    values.flags.writeable = False
+    return values
+
+
+def recorded(cache: xr.DataTree, kind: str) -> list[str]:
+    """The sites that have "activations" or "weights"."""
+    return list(cache[kind].children) if kind in cache.children else []
+
+
+def site_node(cache: xr.DataTree, kind: str, site: str) -> Any:
+    if site not in recorded(cache, kind):
+        held = ", ".join(recorded(cache, kind)) or "no site"
+        raise ValueError(
+            f"This cache has no {kind} for {site!r}: it has those of {held}. Record again with {site!r} in sites=."
+        )
+    return cache[kind].children[site]
+
+
+def require_cache(cache: Any) -> None:
+    if not isinstance(cache, xr.DataTree) or "entoscope_format" not in cache.attrs:
+        raise ValueError(f"A {type(cache).__name__} was given as the cache. Pass the result of record or open_cache.")
+
+
+def scalar(text: str) -> np.ndarray:
+    """A string for a scalar coordinate, which NumPy would otherwise make `<U`."""
+    return np.array(text, dtype=object)

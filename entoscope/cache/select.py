@@ -1,0 +1,195 @@
+"""Labelled arrays out of a cache."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import xarray as xr
+
+from entoscope.cache import layout, selectors
+from entoscope.cache.layout import Tokens
+from entoscope.cache.selectors import Position, Selector
+from entoscope.cache.store.reading import CacheHandle, chunk_like, plain
+from entoscope.cache.views import PaddedView, PatternView
+from entoscope.plumbing import summarise
+from entoscope.sites import Site, find_site, require_readable
+
+Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
+
+_LOAD_UP_TO = 2**26  # bytes; a larger selection of a cache in memory stays a view, so that it is not held twice
+
+
+def activations(
+    cache: xr.DataTree,
+    site: str,
+    *,
+    prompt: Selector = None,
+    layer: Selector = None,
+    position: Position = None,
+    head: Selector = None,
+    neuron: Selector = None,
+    per_query_head: bool = False,
+) -> xr.DataArray:
+    """What the model computed at `site`, over `(prompt, [layer], position, [head], neuron)`.
+
+    An int drops its dimension, a list or range keeps it, and None takes all that was recorded. A negative `position`
+    counts from each prompt's own end, and a DataArray over `prompt` gives each prompt its own. Cells past the end of
+    a shorter prompt hold NaN. `per_query_head` repeats each key or value head for the query heads that use it.
+    """
+    source, row = plain(cache), find_site(site)
+    node, tokens = layout.site_node(source, "activations", row.name), Tokens.of(source)
+    labels, picks = _select_axes(source, node, row, per_query_head, layer=layer, head=head, neuron=neuron)
+
+    prompts = selectors.resolve("prompt", prompt, len(tokens.lengths))
+    coords, positions = _token_coords(source, tokens, np.atleast_1d(prompts), position)
+    index = tokens.index(coords["prompt"].values[:, None], positions)
+    if not tokens.kept[index[index >= 0]].all():
+        kept = summarise(source.attrs.get("positions") or source.attrs["prompt_positions"])
+        raise ValueError(
+            f"Position {summarise(np.unique(coords['position'].values))} was not recorded for every prompt: this cache "
+            f"has position {kept}. Select among those, or record again without position=."
+        )
+    rows = np.where(index < 0, -1, tokens.offsets(pairs=row.space is None)[index])
+
+    handle = CacheHandle(source)
+    if row.space is None:
+        lengths = tokens.lengths[coords["prompt"].values]
+        view: PaddedView = PatternView(handle, row.name, rows, picks, positions, lengths)
+        labels["key_position"] = np.arange(lengths.max())
+    else:
+        view = PaddedView(handle, row.name, rows, picks)
+    x = xr.DataArray(view.variable(), name=row.name)
+    if "position" not in coords["position"].dims:
+        x = x.isel(position=0)
+    x = _label(x.assign_coords(coords), source, row, labels, per_query_head)
+    if row.space is None:
+        keys = _token_coords(source, tokens, coords["prompt"].values, labels["key_position"])[0]["input_str_token"]
+        x = x.assign_coords(key_str_token=(("prompt", "key_position"), keys.values))
+    x = x.assign_coords(run=layout.scalar(source.attrs["run"])).isel({} if prompts.ndim else {"prompt": 0})
+    return x.load() if not handle.is_stored and cache is source and x.nbytes <= _LOAD_UP_TO else chunk_like(x, cache)
+
+
+def weights(
+    cache: xr.DataTree,
+    site: str,
+    *,
+    layer: Selector = None,
+    head: Selector = None,
+    neuron: Selector = None,
+    per_query_head: bool = False,
+) -> xr.DataArray:
+    """The vectors that `site` reads or writes with, over `(layer, [head], neuron, d_model)`."""
+    source, row = plain(cache), find_site(site)
+    require_readable(row, "parameter_lens")
+    node = layout.site_node(source, "weights", row.name)
+    labels, picks = _select_axes(source, node, row, per_query_head, layer=layer, head=head, neuron=neuron)
+    variable = node.variables["weight"].isel({dim: as_slice(indices) for dim, indices in picks.items()})
+    variable.encoding = {}
+    return chunk_like(_label(xr.DataArray(variable, name=row.name), source, row, labels, per_query_head), cache)
+
+
+def next_tokens(cache: xr.DataTree) -> xr.DataArray:
+    """The token that really came next, over `(prompt, position)`; -1 at each prompt's end. Use it as `targets=`."""
+    source = plain(cache)
+    tokens = Tokens.of(source)
+    coords, _ = _token_coords(source, tokens, np.arange(len(tokens.lengths)), range(tokens.lengths.max()))
+    following = coords["input_token"].shift(position=-1, fill_value=-1)
+    return xr.DataArray(following, coords=coords, name="next_token")
+
+
+def at_position(array: Labelled, position: Position) -> Labelled:
+    """Select `position` from activations or a lens's result, by the rules of `activations`."""
+    if position is None:
+        return array
+    if "position" not in array.dims:
+        raise ValueError(f"There is no position dimension to select from, only {tuple(array.dims)}.")
+    lengths = array["prompt_length"].variable if "prompt_length" in array.coords else None
+    if isinstance(position, xr.DataArray) and position.dims == ("prompt",) and "prompt" not in array.coords:
+        raise ValueError("position gives an index for each prompt, but this array has no prompts. Give an int.")
+    labels = selectors.position_labels(position, array.coords.get("prompt", xr.DataArray(0)))
+    if lengths is not None:
+        selectors.checked_positions(labels, lengths)
+    places = selectors.position_places(labels, lengths, array["position"].values, "This array")
+    # Indexing by prompt and position at once would make a lazy array build an index for each of its numbers.
+    needed, places.values = _unique_places(places.values)
+    nearby = array.drop_vars("position").isel(position=needed).rename(position="_nearby")
+    picked = (nearby if nearby.chunksizes else nearby.compute()).isel(_nearby=places.clip(min=0))
+    if (places < 0).any():
+        picked = _blank_where(picked, places < 0, nearby)
+    return picked.assign_coords(position=labels).transpose(*array.dims, ..., missing_dims="ignore")
+
+
+def _unique_places(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    needed = np.unique(places[places >= 0])
+    return needed, np.where(places < 0, -1, np.searchsorted(needed, places))
+
+
+def _blank_where(picked: Labelled, outside: xr.Variable, before: Labelled) -> Labelled:
+    def blank(variable: xr.Variable) -> xr.Variable:
+        return variable.where(~outside, {"f": np.nan, "i": -1, "b": False}.get(variable.dtype.kind, ""))
+
+    coords = {name: blank(picked[name].variable) for name, old in before.coords.items() if "_nearby" in old.dims}
+    if isinstance(picked, xr.DataArray):
+        return picked.copy(data=blank(picked.variable).data).assign_coords(coords)
+    values = {name: blank(picked[name].variable) for name, old in before.items() if "_nearby" in old.dims}
+    return picked.assign(values).assign_coords(coords)
+
+
+def as_slice(indices: np.ndarray) -> slice | np.ndarray:
+    """A slice where one selects the same, since it needs no copy."""
+    return slice(int(indices[0]), int(indices[-1]) + 1) if (np.diff(indices) == 1).all() else indices
+
+
+def _select_axes(
+    cache: xr.DataTree, node: Any, site: Site, per_query_head: bool, **chosen: Selector
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """For layer, head and neuron: the labels selected, and where they lie in `node`."""
+    labels, picks = {}, {}
+    for axis, selector in chosen.items():
+        if axis not in node.sizes:
+            if selector is not None:
+                raise ValueError(f"Site {site.name!r} has no {axis} axis. Leave {axis}={selector!r} out.")
+        elif axis == "layer":
+            held = node.variables["layer"].values
+            labels[axis] = held if selector is None else selectors.resolve(axis, selector, cache.attrs["n_layers"])
+            picks[axis] = selectors.locate(axis, labels[axis], held)
+        else:
+            size = cache.attrs["n_heads"] if axis == "head" and per_query_head else node.sizes[axis]
+            labels[axis] = selectors.resolve(axis, selector, size)
+            picks[axis] = labels[axis] // (size // node.sizes[axis])
+    return labels, {axis: np.atleast_1d(places) for axis, places in picks.items()}
+
+
+def _label(
+    x: xr.DataArray, cache: xr.DataTree, site: Site, labels: dict[str, np.ndarray], per_query_head: bool
+) -> xr.DataArray:
+    coords = {"site": layout.scalar(site.name), "model": layout.scalar(cache.attrs["fingerprint"]), **labels}
+    if per_query_head and site.shared_heads:
+        coords["per_query_head"] = np.array(True)
+    return x.isel({axis: 0 for axis, values in labels.items() if not values.ndim}).assign_coords(coords)
+
+
+def _token_coords(
+    cache: xr.DataTree, tokens: Tokens, prompts: np.ndarray, position: Position
+) -> tuple[dict[str, xr.Variable], np.ndarray]:
+    """The coordinates of a selection, and its `[prompt, position]` indices into each prompt."""
+    lengths = xr.Variable("prompt", tokens.lengths[prompts])
+    check = selectors.absolute_positions if position is None else selectors.checked_positions
+    if position is None and "prompt_positions" in cache.attrs:
+        position = xr.DataArray(cache.attrs["prompt_positions"], dims="prompt")
+    elif position is None:
+        position = cache.attrs.get("positions") or range(lengths.values.max())
+    labels = selectors.position_labels(position, xr.DataArray(prompts, dims="prompt"), len(tokens.lengths))
+    positions = check(labels, lengths)
+    grid = positions.values.reshape(len(prompts), -1)
+    index = tokens.index(prompts[:, None], grid).reshape(positions.shape)
+    ids = np.where(index < 0, -1, tokens.ids[index]).astype(np.int64)
+    coords = {
+        "prompt": xr.Variable("prompt", prompts),
+        "prompt_length": lengths,
+        "position": labels,
+        "input_token": positions.copy(data=ids),
+        "input_str_token": xr.Variable(positions.dims, layout.vocabulary_of(cache).labels(ids)),
+    }
+    if cache.attrs.get("generate"):
+        coords["generated"] = positions.copy(data=(index >= 0) & tokens.generated[index])
+    return coords, grid

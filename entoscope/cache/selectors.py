@@ -1,0 +1,113 @@
+"""What `layer=`, `head=`, `neuron=`, `prompt=` and `position=` mean."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from entoscope.plumbing import summarise
+
+Selector = int | Sequence[int] | np.ndarray | None
+Position = Selector | xr.DataArray
+
+
+def as_indices(name: str, selector: Any) -> np.ndarray:
+    """An int, or a list or range of them, as an array of 0 or 1 dimensions."""
+    usable = not (isinstance(selector, range) and len(selector) > 10**7)
+    try:
+        indices = np.asarray(selector if usable else None)
+    except ValueError:  # ragged
+        indices = np.asarray(None)
+    if not indices.size:
+        raise ValueError(f"{name}={selector!r} selects nothing. Give at least one index, or None for all.")
+    if indices.dtype.kind not in "iu" or indices.ndim > 1:
+        raise ValueError(f"{name}={repr(selector)[:60]} is not a selection. Give an int, a list of ints, or a range.")
+    return indices.astype(np.int64)
+
+
+def resolve(name: str, selector: Any, size: int) -> np.ndarray:
+    """The indices that `selector` picks out of `size`, with negative ones counted from the end."""
+    if selector is None:
+        return np.arange(size)
+    indices = as_indices(name, selector)
+    outside = indices[(indices < -size) | (indices >= size)]
+    if outside.size:
+        raise ValueError(
+            f"{name} {outside[0]} is out of range: there are {size}. Use 0 to {size - 1}, or -1 to -{size}."
+        )
+    return np.where(indices < 0, indices + size, indices)
+
+
+def locate(name: str, wanted: np.ndarray, held: np.ndarray, holder: str = "This cache") -> np.ndarray:
+    """Where each of the labels `wanted` lies in `held`."""
+    places = find(wanted, held)
+    if (places < 0).any():
+        missing = np.asarray(wanted)[places < 0].flat[0]
+        raise ValueError(f"{holder} has no {name} {missing}: it has {name} {summarise(held)}. Select among those.")
+    return places
+
+
+def find(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """Where each of `wanted` first lies in `held`, or -1."""
+    unique, first = np.unique(held, return_index=True)
+    places = pd.Index(unique).get_indexer(np.ravel(wanted))
+    return np.where(places < 0, -1, first[places]).reshape(np.shape(wanted))
+
+
+def position_labels(position: Any, prompts: xr.DataArray, n_prompts: int | None = None) -> xr.Variable:
+    """`position` as a variable over nothing, `position`, or the dimensions of `prompts`."""
+    if isinstance(position, xr.DataArray) and "prompt" in position.dims:
+        if position.ndim > 1 or position.dtype.kind not in "iu":
+            raise ValueError(
+                f"position has the dimensions {position.dims} and type {position.dtype}. Give one integer a prompt."
+            )
+        return xr.Variable(prompts.dims, position.values[prompt_places(position, prompts, "position", n_prompts)])
+    indices = as_indices("position", position)
+    return xr.Variable(("position",)[: indices.ndim], indices)
+
+
+def prompt_places(values: xr.DataArray, prompts: xr.DataArray, name: str, n_prompts: int | None) -> np.ndarray:
+    """Where each of `prompts` lies in `values`: by label, or else in order among those selected or among all."""
+    if "prompt" in values.coords:
+        return locate("prompt", prompts.values, values["prompt"].values, name)
+    if values.sizes["prompt"] == n_prompts:
+        return prompts.values
+    if values.sizes["prompt"] != prompts.size:
+        raise ValueError(f"{name} has {values.sizes['prompt']} values for {prompts.size} prompts. Give one for each.")
+    return np.arange(prompts.size).reshape(prompts.shape)
+
+
+def absolute_positions(labels: xr.Variable, lengths: xr.Variable) -> xr.Variable:
+    """Each label as an index into each prompt; -1 where the prompt is too short."""
+    index = lengths * (labels < 0) + labels
+    return index.where((index >= 0) & (index < lengths), -1)
+
+
+def checked_positions(labels: xr.Variable, lengths: xr.Variable) -> xr.Variable:
+    """`absolute_positions`. A position shared by the prompts must lie in one of them; a prompt's own, in that one."""
+    index = absolute_positions(labels, lengths)
+    shared_over = [dim for dim in index.dims if dim not in labels.dims]
+    outside = ~(index >= 0).any(shared_over).values
+    if outside.any():
+        length = int(lengths.max() if shared_over else lengths.set_dims(labels.sizes).values[outside].flat[0])
+        which = "the longest prompt" if shared_over else "its prompt"
+        raise ValueError(
+            f"Position {labels.values[outside].flat[0]} is out of range: {which} has {length} tokens. "
+            f"Use 0 to {length - 1}, or -1 to -{length}."
+        )
+    return index
+
+
+def position_places(wanted: xr.Variable, lengths: xr.Variable | None, held: np.ndarray, holder: str) -> xr.Variable:
+    """Where each position lies in `held`, under its label from either end. Past a prompt's end it is -1."""
+    if lengths is None:
+        return wanted.copy(data=locate("position", wanted.values, held, holder))
+    index = absolute_positions(wanted, lengths)
+    places = np.maximum(find(index.values, held), find((index - lengths).values, held))
+    missing = (places < 0) & (index.values >= 0)
+    if missing.any():
+        label = wanted.set_dims(index.sizes).values[missing].flat[0]
+        raise ValueError(f"{holder} has no position {label}: it has position {summarise(held)}. Select among those.")
+    return index.copy(data=np.where(index.values < 0, -1, places))

@@ -1,0 +1,109 @@
+"""Packed activations seen as padded arrays, read only when and where they are indexed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from einops import rearrange
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from entoscope.cache.store.reading import CacheHandle
+
+
+def read_rows(packed: xr.Variable, rows: np.ndarray, **others: np.ndarray) -> np.ndarray:
+    """`packed.isel(row=rows, **others)`, by slices where that reads little more. Never write to the result."""
+    spans: dict[Any, Any] = {}
+    picks: dict[int, np.ndarray] = {}
+    for axis, dim in enumerate(packed.dims):
+        indices = rows if dim in ("row", "pair") else others.get(str(dim))
+        if indices is None:
+            continue
+        first, last = int(indices.min()), int(indices.max())
+        if last - first + 1 == len(indices) and (np.diff(indices) == 1).all():
+            spans[dim] = slice(first, last + 1)
+        elif dim != "layer" and last - first < 2 * len(indices):
+            spans[dim], picks[axis] = slice(first, last + 1), indices - first
+        else:
+            spans[dim] = indices
+    values = packed.isel(spans).values
+    for axis, indices in picks.items():
+        values = values.take(indices, axis)
+    return values
+
+
+class PaddedView(BackendArray):
+    """`(prompt, [layer], position, [head], neuron)` over a packed array."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, cache: CacheHandle, site: str, rows: np.ndarray, picks: Mapping[str, np.ndarray]) -> None:
+        """`rows[prompt, position]` is -1 for a cell that holds NaN; `picks` are indices along the other axes."""
+        self._cache, self._site, self._rows, self._picks = cache, site, rows, dict(picks)
+        sizes = dict(zip(("prompt", "position"), rows.shape, strict=True)) | {k: len(v) for k, v in picks.items()}
+        self.dims = self._order(sizes)
+        self.shape = tuple(sizes[dim] for dim in self.dims)
+
+    def _order(self, dims: Mapping[str, int]) -> tuple[str, ...]:
+        return tuple(dim for dim in ("prompt", "layer", "position", "head", "neuron") if dim in dims)
+
+    def variable(self) -> xr.Variable:
+        lazy = indexing.MemoryCachedArray(indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(self)))
+        return xr.Variable(self.dims, lazy)
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._get)
+
+    def _get(self, key: tuple[Any, ...]) -> np.ndarray:
+        chosen = {dim: np.arange(size)[part] for dim, size, part in zip(self.dims, self.shape, key, strict=True)}
+        shape = [len(indices) for indices in chosen.values() if indices.ndim]
+        if not all(shape):
+            return np.empty(shape, self.dtype)
+        return self._read({dim: np.atleast_1d(indices) for dim, indices in chosen.items()}).reshape(shape)
+
+    def _gather(self, rows: np.ndarray, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
+        """`[layer, *rows.shape, ...]`, with one layer if the site has none."""
+        packed = self._cache.get()[f"activations/{self._site}"].variables["activation"]
+        picks = {dim: self._picks[dim][chosen[dim]] for dim in packed.dims if dim in self._picks}
+        inner = [len(indices) for dim, indices in picks.items() if dim != "layer"]
+        values = np.empty((len(picks.get("layer", [0])), rows.size, *inner), self.dtype)
+        present = rows.ravel() >= 0
+        if present.all():
+            values[:] = read_rows(packed, rows.ravel(), **picks)
+        else:
+            values[:, ~present] = np.nan
+            if present.any():
+                values[:, present] = read_rows(packed, rows.ravel()[present], **picks)
+        return values.reshape(len(values), *rows.shape, *inner)
+
+    def _read(self, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
+        values = self._gather(self._rows[np.ix_(chosen["prompt"], chosen["position"])], chosen)
+        return rearrange(values, "layer prompt position ... -> prompt layer position ...")
+
+
+class PatternView(PaddedView):
+    """`(prompt, layer, head, position, key_position)` over the packed lower triangles of attention patterns."""
+
+    def __init__(
+        self,
+        cache: CacheHandle,
+        site: str,
+        rows: np.ndarray,
+        picks: Mapping[str, np.ndarray],
+        positions: np.ndarray,
+        lengths: np.ndarray,
+    ) -> None:
+        super().__init__(cache, site, rows, {**picks, "key_position": np.arange(lengths.max())})
+        self._positions, self._lengths = positions, lengths
+
+    def _order(self, dims: Mapping[str, int]) -> tuple[str, ...]:
+        return "prompt", "layer", "head", "position", "key_position"
+
+    def _read(self, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
+        cells, key = np.ix_(chosen["prompt"], chosen["position"]), chosen["key_position"]
+        first, query = (rearrange(x[cells], "prompt query -> prompt query 1") for x in (self._rows, self._positions))
+        length = rearrange(self._lengths[chosen["prompt"]], "prompt -> prompt 1 1")
+        values = self._gather(np.where(key <= query, first + key, -1), chosen)
+        values[:, (query >= 0) & (key > query) & (key < length)] = 0.0
+        return rearrange(values, "layer prompt query key head -> prompt layer head query key")

@@ -1,0 +1,155 @@
+"""The `entoscope` command. Heavy libraries load inside each command, so that `--help` is quick."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import entoscope as es
+
+app = typer.Typer(
+    help="See what a transformer language model is thinking, in its own vocabulary.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[str, Option(help="A Hugging Face name or a local folder.")]
+Device = Annotated[str | None, Option(help="Where to compute. By default CUDA if there is one.")]
+Bos = Annotated[
+    bool | None, Option("--prepend-bos/--no-prepend-bos", help="Start with a BOS token. By default as the model does.")
+]
+Truncate = Annotated[bool, Option("--truncate", help="Keep the start of a prompt that is longer than the context.")]
+
+
+def _indices(what: str) -> Any:
+    return Option(metavar="INDICES", help=f"Only these {what}: 3, -1, 0,5 or 2..6. May be repeated.")
+
+
+@app.command()
+def lens(
+    prompt: Annotated[str | None, Argument(help="The text to run. Leave it out with --cache.")] = None,
+    model: Annotated[str | None, Option(help="A Hugging Face name or a local folder. [default: gpt2]")] = None,
+    cache: Annotated[str | None, Option(help="Read this store, with no model.")] = None,
+    prompt_index: Annotated[int | None, Option(help="Which of the store's prompts. [default: 0]")] = None,
+    site: Annotated[str | None, Option(help="Where to read. [default: resid.post]")] = None,
+    layer: Annotated[list[str] | None, _indices("layers")] = None,
+    position: Annotated[list[str] | None, _indices("positions")] = None,
+    top_k: Annotated[int, Option(help="How many tokens each cell keeps, for the files.")] = 5,
+    html: Annotated[Path | None, Option(help="Also write the grid as a page.")] = None,
+    csv: Annotated[Path | None, Option(help="Also write the top tokens as CSV.")] = None,
+    prepend_bos: Bos = None,
+    truncate: Truncate = False,
+    device: Device = None,
+) -> None:
+    """Show what a model predicts at every layer and position."""
+    from rich.console import Console
+
+    from entoscope.plots.terminal import print_lens
+    from entoscope.plumbing import require_count, write_text
+    from entoscope.runs.table import csv_text, result_table
+
+    require_count("top_k", top_k)
+    site = site or "resid.post"
+    layers, positions = _parse_indices("layer", layer), _parse_indices("position", position)
+    running = {"a prompt": prompt, "--model": model, "--prepend-bos": prepend_bos, "--truncate": truncate or None}
+    if cache is not None:
+        _refuse(running, "--cache reads a run that is already recorded")
+        source = es.open_cache(cache)
+    elif prompt is None:
+        raise ValueError("There is nothing to read. Give a prompt, or a store with --cache.")
+    else:
+        _refuse({"--prompt-index": prompt_index}, "There is no --cache to choose a prompt from")
+        options: dict[str, Any] = {"prepend_bos": prepend_bos, "truncate": truncate, "device": device}
+        source = es.record(model or "gpt2", prompt, site, layer=layers, position=positions, **options)
+    x = es.activations(source, site, prompt=prompt_index or 0, layer=layers, position=positions)
+    result = es.logit_lens(x, source, top_k=top_k, device=device)
+    if html:
+        es.save_html(es.plot_lens(result), html)
+    if csv:
+        write_text(csv, csv_text(result_table(result)))
+    print_lens(result, Console())
+
+
+@app.command()
+def record(
+    prompts: Annotated[Path, Argument(help="A UTF-8 file with one prompt a line, or JSON Lines (.jsonl).")],
+    store: Annotated[str, Argument(help="The zarr path or URL to write.")],
+    model: Model = "gpt2",
+    site: Annotated[list[str] | None, Option(help="What to keep. May be repeated. [default: resid.post]")] = None,
+    layer: Annotated[list[str] | None, _indices("layers")] = None,
+    position: Annotated[list[str] | None, _indices("positions")] = None,
+    dtype: Annotated[str, Option(help="float32, or float16 for half the size.")] = "float32",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the store, once the new one is whole.")] = False,
+    batch_size: Annotated[int | None, Option(help="The most prompts in a forward pass.")] = None,
+    prepend_bos: Bos = None,
+    truncate: Truncate = False,
+    device: Device = None,
+) -> None:
+    """Record a file of prompts into a store. Run it again to resume."""
+    from entoscope.text.files import read_prompts
+
+    texts = list(read_prompts(prompts))  # so that a faulty file is reported before the model loads
+    if not texts:
+        raise ValueError(f"{prompts} holds no prompts. Write one on each line.")
+    cache = es.record(
+        model,
+        texts,
+        site,
+        layer=_parse_indices("layer", layer),
+        position=_parse_indices("position", position),
+        store=store,
+        overwrite=overwrite,
+        prepend_bos=prepend_bos,
+        truncate=truncate,
+        batch_size=batch_size,
+        dtype=dtype,
+        device=device,
+    )
+    sizes = cache["tokens"].sizes
+    print(f"{store} holds {sizes['prompt']:,} prompts, {sizes['token_index']:,} tokens.")
+
+
+def _parse_indices(name: str, texts: list[str] | None) -> list[int] | None:
+    indices: list[int] = []
+    for part in ",".join(texts).split(",") if texts else ():
+        match = re.fullmatch(r"\s*(-?\d{1,6})(?:\.\.(-?\d{1,6}))?\s*", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError(f"--{name} {part!r} is not an index. Write 3, -1, a list such as 0,5, or a range: 2..6.")
+        indices += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return list(dict.fromkeys(indices)) or None
+
+
+def _refuse(options: dict[str, Any], cause: str) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise ValueError(f"{cause}, so {given[0]} has no effect. Leave it out.")
+
+
+def _in_command_words(message: str) -> str:
+    """One printable line that names options where the library's message names arguments."""
+    message = re.sub(r"\b(overwrite|truncate)=True", r"--\1", message)
+    names = "top_k|batch_size|dtype|device|layer|head|neuron|position|generate|translators|max_tokens|window"
+    message = re.sub(rf"\b({names})=", lambda match: f"--{match[1].replace('_', '-')} ", message)
+    message = message.replace("sites=", "--site").replace("prepend_bos=False", "--no-prepend-bos")
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(message.split()))
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command. A user's mistake is one line on standard error."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(arguments or ["--help"], prog_name="entoscope", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        message, status = f"{error.format_message().rstrip('.')}. See --help.", 2
+    except OSError as error:
+        message, status = f"{error.filename}: {error.strerror}." if error.filename else error.strerror or str(error), 1
+    except (ValueError, MemoryError) as error:
+        message, status = str(error), 1
+    print(f"entoscope: {_in_command_words(message)}", file=sys.stderr)
+    return status

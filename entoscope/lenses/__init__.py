@@ -1,0 +1,1 @@
+"""xarray in, xarray out: the lenses, their stages, and questions about a model."""

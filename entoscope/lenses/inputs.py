@@ -1,0 +1,117 @@
+"""Checks on the arrays that lenses are given."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from entoscope.cache import layout, selectors
+from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
+from entoscope.sites import Site, find_site
+
+
+def site_of(x: Any, cache: xr.DataTree) -> Site:
+    """The site that `x` came from, which must be in this cache's model."""
+    _require_array(x)
+    labels = {name: set(x[name].values.ravel().tolist()) if name in x.coords else () for name in ("site", "model")}
+    for name, values in labels.items():
+        if len(values) != 1:
+            raise ValueError(
+                f"This array has no single {name!r} label, so a lens cannot tell what it holds. Pass the result of "
+                "activations or weights, or use readout, which reads any vectors."
+            )
+    if labels["model"] != {cache.attrs["fingerprint"]}:
+        raise ValueError(
+            f"This array comes from another model than this cache's ({cache.attrs['model']!r}). Pass its own cache, "
+            "or use readout to read it through this model on purpose."
+        )
+    return find_site(*labels["site"])
+
+
+def _require_array(x: Any) -> None:
+    if not isinstance(x, xr.DataArray):
+        raise ValueError(f"A lens reads a DataArray, not a {type(x).__name__}. Get one from activations or weights.")
+    if not x.size:
+        raise ValueError(f"This array is empty: its sizes are {dict(x.sizes)}. Check the selection that made it.")
+    if x.dtype.kind not in "fiu":
+        raise ValueError(f"This array holds {x.dtype} values. A lens reads real numbers.")
+
+
+def checked_activations(
+    x: xr.DataArray, cache: xr.DataTree, site: Site, sum_over: SumOver, groups: Groups
+) -> tuple[xr.DataArray, Summing]:
+    """`x` and how to sum it. Whole vectors of the stream, which need no weights, come back over `d_model`."""
+    if "d_model" in x.dims:
+        raise ValueError(
+            "This array is over d_model, so it holds weights or finished vectors, not activations. Read it with "
+            "parameter_lens or readout."
+        )
+    sizes = {"neuron": cache.attrs["d_model"]}
+    if site.through:
+        node = layout.site_node(cache, "weights", site.through)
+        selectors.locate("layer", label(x, "layer").values, node.variables["layer"].values)
+        sizes = {"neuron": node.sizes["neuron"], "head": cache.attrs["n_heads"]}
+        _require_query_heads(x, cache, site)
+    for axis in AXES:
+        if axis in site.axes:
+            selectors.locate(axis, label(x, axis).values, np.arange(sizes[axis]), "This model")
+        elif axis in x.dims:
+            raise ValueError(f"Site {site.name!r} has no {axis} axis, but this array does. Rename that dimension.")
+    summing = choose_summing(x, sum_over, groups, sizes, whole_by_default=True)
+    whole = "neuron" in summing.parts and not groups and np.array_equal(x["neuron"].values, np.arange(sizes["neuron"]))
+    if whole and not site.through:
+        return x.drop_vars("neuron").rename(neuron="d_model"), Summing({}, {})
+    return x, summing
+
+
+def _require_query_heads(x: xr.DataArray, cache: xr.DataTree, site: Site) -> None:
+    if site.shared_heads and not ("per_query_head" in x.coords and x["per_query_head"].all()):
+        nodes = (
+            cache[kind][site.name] for kind in ("weights", "activations") if site.name in layout.recorded(cache, kind)
+        )
+        require_ungrouped(
+            site, next((node.sizes["head"] for node in nodes), cache.attrs["n_heads"]), cache.attrs["n_heads"]
+        )
+
+
+def require_ungrouped(site: Site, heads: int, query_heads: int) -> None:
+    if heads != query_heads:
+        raise ValueError(
+            f"This model has grouped-query attention: {site.name!r} has {heads} heads, and the weights that would read "
+            f"it have {query_heads}. Pass per_query_head=True to activations, which repeats each for its query heads."
+        )
+
+
+def checked_vectors(
+    vectors: Any, cache: xr.DataTree, sum_over: SumOver = None, groups: Groups = None
+) -> tuple[xr.DataArray, Summing]:
+    """Any vectors of the model's width, as a DataArray over `d_model`, and how to sum them."""
+    width = cache.attrs["d_model"]
+    if isinstance(vectors, torch.Tensor):
+        vectors = vectors.detach().float().cpu().numpy()
+    if isinstance(vectors, np.ndarray) and vectors.ndim:
+        vectors = xr.DataArray(vectors, dims=[*(f"dim_{i}" for i in range(vectors.ndim - 1)), "d_model"])
+    _require_array(vectors)
+    if "d_model" not in vectors.dims and _is_stream(vectors):
+        vectors = vectors.drop_vars("d_model", errors="ignore").rename(neuron="d_model")
+    if vectors.sizes.get("d_model") != width:
+        raise ValueError(
+            f"These vectors have the sizes {dict(vectors.sizes)}, and need a 'd_model' dimension of {width}. "
+            "Rename that dimension, or pass activations through to_residual first."
+        )
+    if "d_model" in vectors.coords:
+        order = selectors.locate("d_model", np.arange(width), vectors["d_model"].values, "This array")
+        vectors = vectors.drop_vars("d_model").isel({} if (np.diff(order) == 1).all() else {"d_model": order})
+    sizes = {"head": cache.attrs["n_heads"]}
+    name = vectors["site"].values.flat[0] if "site" in vectors.coords else None
+    if name in layout.recorded(cache, "weights"):
+        own = {str(dim): size for dim, size in cache["weights"][name].sizes.items()}
+        sizes = own | sizes if "per_query_head" in vectors.coords else own
+    return vectors, choose_summing(vectors, sum_over, groups, sizes, whole_by_default=False)
+
+
+def _is_stream(x: xr.DataArray) -> bool:
+    return (
+        "neuron" in x.dims and "site" in x.coords and all(find_site(s).space == "stream" for s in x["site"].values.flat)
+    )

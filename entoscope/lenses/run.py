@@ -1,0 +1,55 @@
+"""Running a job at once or lazily, as the array asks, and labelling the answer."""
+
+from typing import Any
+
+import xarray as xr
+
+from entoscope.kernels.devices import Device
+from entoscope.lenses.engine import Job, compute
+from entoscope.lenses.lazy import compute_lazily
+from entoscope.lenses.questions import Measures, Targets, TokenSets, ask
+from entoscope.lenses.routes import Route
+from entoscope.lenses.summing import Summing
+
+
+def read_vocabulary(
+    x: xr.DataArray,
+    cache: xr.DataTree,
+    route: Route,
+    summing: Summing,
+    lens: str,
+    top_k: int,
+    targets: Targets,
+    token_sets: TokenSets,
+    measures: Measures,
+    where: xr.DataArray | None,
+    device: Device,
+) -> xr.Dataset:
+    x, questions = ask(x, cache, top_k, targets, token_sets, measures)
+    if where is not None:
+        x = x.assign_coords(_where=_checked_mask(where, x, summing))
+    result = _run(x, cache, Job(route, summing, questions, device))
+    return result.assign_coords(questions.coords).assign_attrs(lens=lens, model_name=cache.attrs["model"])
+
+
+def read_vectors(x: xr.DataArray, cache: xr.DataTree, route: Route, summing: Summing, device: Device) -> xr.DataArray:
+    return _run(x, cache, Job(route, summing, None, device))["vectors"].rename(x.name)
+
+
+def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
+    stacked = [dim for dim, index in x.indexes.items() if dim in x.dims and index.nlevels > 1]
+    levels = {dim: list(x.indexes[dim].names) for dim in stacked}
+    x = x.reset_index(stacked) if stacked else x
+    arrays: dict[str, Any] = compute(x, cache, job) if x.chunks is None else compute_lazily(x, cache, job)
+    dims, outputs = tuple(job.summing.sizes(x)), job.outputs(cache)
+    variables = {name: ((*dims, *output.sizes), arrays[name]) for name, output in outputs.items()}
+    taken = {*outputs, *(dim for output in outputs.values() for dim in output.sizes)}
+    result = xr.Dataset(variables, {name: c for name, c in job.summing.coords(x).items() if name not in taken})
+    return result.set_index(levels) if levels else result
+
+
+def _checked_mask(where: xr.DataArray, x: xr.DataArray, summing: Summing) -> xr.Variable:
+    free = [dim for dim in summing.sizes(x) if dim not in summing.parts]
+    if not isinstance(where, xr.DataArray) or where.dtype != bool or not set(where.dims) <= set(free):
+        raise ValueError(f"where must be a boolean DataArray over some of {free}, labelled as the array is.")
+    return xr.align(x, where, join="left", fill_value=False, copy=False)[1].variable.compute()

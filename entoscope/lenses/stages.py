@@ -1,0 +1,109 @@
+"""The stages that a lens is made of."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from entoscope.cache.layout import vocab_size, vocabulary_of
+from entoscope.cache.store.reading import CacheHandle, chunked, plain
+from entoscope.kernels.devices import Device, resolve_device, to_tensor
+from entoscope.lenses.inputs import checked_activations, checked_vectors, site_of
+from entoscope.lenses.questions import Measures, Targets, TokenSets
+from entoscope.lenses.routes import Route, route_readout, token_matrix
+from entoscope.lenses.run import read_vectors, read_vocabulary
+from entoscope.lenses.summing import Groups, SumOver
+from entoscope.sites import require_readable
+
+_VOCAB_CHUNK, _ROW_CHUNK = 8192, 2048
+
+
+def to_residual(
+    x: xr.DataArray, cache: xr.DataTree, *, sum_over: SumOver = None, groups: Groups = None, device: Device = None
+) -> xr.DataArray:
+    """What activations put into the residual stream, over `(..., d_model)`, without any output bias."""
+    cache = plain(cache)
+    site = site_of(x, cache)
+    require_readable(site, "logit_lens")
+    if site.space == "match":
+        raise ValueError(f"{site.name!r} writes nothing into the residual stream. Read it with logit_lens.")
+    x, summing = checked_activations(x, cache, site, sum_over, groups)
+    return read_vectors(x, cache, Route(site.name), summing, device)
+
+
+def readout(
+    vectors: xr.DataArray | np.ndarray | torch.Tensor,
+    cache: xr.DataTree,
+    *,
+    norm: bool = True,
+    projection: str = "unembedding",
+    top_k: int = 5,
+    targets: Targets = None,
+    token_sets: TokenSets = None,
+    measures: Measures = (),
+    sum_over: SumOver = None,
+    groups: Groups = None,
+    where: xr.DataArray | None = None,
+    device: Device = None,
+) -> xr.Dataset:
+    """Read any `d_model` vectors as the model reads its final state. The other arguments are `logit_lens`'s.
+
+    `norm=False` is the bare product with the unembedding (no norm, bias, scale or cap), the right way to read a
+    difference of states. `projection="embedding"` takes the embedding instead.
+    """
+    cache = plain(cache)
+    route = _route(cache, norm, projection)
+    x, summing = checked_vectors(vectors, cache, sum_over, groups)
+    return read_vocabulary(x, cache, route, summing, "readout", top_k, targets, token_sets, measures, where, device)
+
+
+def unembed(
+    vectors: xr.DataArray | np.ndarray | torch.Tensor,
+    cache: xr.DataTree,
+    *,
+    norm: bool = True,
+    projection: str = "unembedding",
+    device: Device = None,
+) -> xr.DataArray:
+    """The logits of `readout`, over `(..., vocab)`, as a dask array. Only the tokens that you select are computed."""
+    import dask.array
+
+    from entoscope.lenses.lazy import shared
+
+    cache = plain(cache)
+    route, size = _route(cache, norm, projection), vocab_size(cache)
+    x, summing = checked_vectors(vectors, cache)
+    x = x if x.dims[-1] == "d_model" else x.transpose(..., "d_model")
+    x = chunked(x, {}, rows=_ROW_CHUNK) if x.chunks is None else x.chunk(d_model=-1)
+    work, rows = (
+        functools.partial(_logits, CacheHandle(cache), route, device),
+        tuple(f"row {i}" for i in range(x.ndim - 1)),
+    )
+    logits = dask.array.blockwise(
+        lambda values, tokens, box: box.function(values, tokens),
+        (*rows, "vocab"),
+        *(x.data, (*rows, "d_model"), dask.array.arange(size, chunks=_VOCAB_CHUNK), ("vocab",), shared(work), None),
+        concatenate=True,
+        meta=np.empty((0,) * x.ndim, dtype=np.float32),
+    )
+    coords: dict[Any, Any] = summing.coords(x) | {"vocab": np.arange(size)}
+    coords["str_token"] = "vocab", vocabulary_of(cache).labels(coords["vocab"])
+    return xr.DataArray(logits, coords, (*x.dims[:-1], "vocab"), name="logit")
+
+
+def _logits(cache: CacheHandle, route: Route, device: Device, values: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    device = resolve_device(device)
+    rows = to_tensor(values.reshape(-1, values.shape[-1]), device)
+    finite = rows.isfinite().all(1)
+    logits = rows.new_full((len(rows), len(tokens)), torch.nan)
+    if finite.any():
+        logits[finite] = route_readout(route, cache.get(), device).bind(rows[finite])(slice(tokens[0], tokens[-1] + 1))
+    return logits.cpu().numpy().reshape(*values.shape[:-1], len(tokens))
+
+
+def _route(cache: xr.DataTree, norm: bool, projection: str) -> Route:
+    if projection != "unembedding":
+        token_matrix(cache, projection)
+    return Route(norm=bool(norm), projection=projection)

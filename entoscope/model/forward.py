@@ -1,0 +1,103 @@
+"""One forward pass, handing chosen activations to the caller as they are computed."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from entoscope.kernels.product import linear
+from entoscope.model.parameters import residual_multiplier
+from entoscope.model.wrapping import Bridge
+from entoscope.sites import SITES
+
+Place = tuple[str, int]  # a site and a layer
+Sink = Callable[[Tensor], None]
+
+
+def hook_point(hooks: Mapping[str, Any], place: Place) -> Any:
+    """The hook for `place` among a bridge's `hook_dict`, or None."""
+    name, layer = place
+    site = SITES[name]
+    point = hooks.get(f"blocks.{layer}.{site.hook}" if site.layered else site.hook)
+    if point is None and name == "mlp.out_pre_norm":  # a mixture of experts has no single output matrix
+        return hooks.get(f"blocks.{layer}.mlp.hook_out")
+    return point
+
+
+def run(bridge: Bridge, tokens: Int[Tensor, "batch position"], sinks: list[tuple[Place, Sink]], *, logits: bool) -> Any:
+    """Run `tokens`, calling each sink with its place's activation: `[batch, position, ...]`, or an attention pattern.
+
+    The unembedding is skipped unless `logits` is set.
+    """
+    hooks, multiplier = bridge.hook_dict, residual_multiplier(bridge)
+
+    def attach(place: Place, sink: Sink) -> tuple[Any, Any]:
+        factor = multiplier if place[0].endswith("out_pre_norm") else 1.0
+
+        def deliver(value: Tensor, hook: Any) -> None:
+            if value.ndim == 2:  # OPT's MLP works on flattened rows
+                value = value.unflatten(0, tokens.shape)
+            sink(value if factor == 1.0 else value * factor)
+
+        point = hook_point(hooks, place)
+        return point, point.add_hook(deliver)
+
+    with contextlib.ExitStack() as stack:
+        for place, sink in sinks:
+            stack.callback(_detach, *attach(place, sink))
+        stack.enter_context(inference(bridge))
+        stop = None if logits else len(bridge.blocks)
+        return bridge(tokens.to(bridge.W_E.device), stop_at_layer=stop, use_cache=False)
+
+
+def _detach(point: Any, handle: Any) -> None:
+    handle.hook.remove()
+    point.fwd_hooks.remove(handle)
+
+
+@contextlib.contextmanager
+def inference(bridge: Bridge) -> Iterator[None]:
+    """No dropout and no gradients, with each module's mode put back afterwards."""
+    training = [module for root in (bridge, bridge.original_model) for module in _training_modules(root)]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad(), _FastProducts() if bridge.W_E.is_cpu else contextlib.nullcontext():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _training_modules(root: nn.Module) -> list[nn.Module]:
+    return [module for module in root.modules() if module.training]
+
+
+@contextlib.contextmanager
+def without_user_hooks(bridge: Bridge) -> Iterator[None]:
+    """The caller's hooks are written for the caller's prompts, not for our checks."""
+    saved = [(point, point._forward_hooks, point.fwd_hooks) for point in set(bridge.hook_dict.values())]
+    try:
+        for point, *_ in saved:
+            point._forward_hooks, point.fwd_hooks = type(point._forward_hooks)(), []
+        yield
+    finally:
+        for point, *hooks in saved:
+            point._forward_hooks, point.fwd_hooks = hooks
+
+
+class _FastProducts(TorchFunctionMode):
+    """Sends the model's linear layers through the kernel's product, without touching its modules."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if not kwargs and not types and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+            if func is functional.linear:
+                return linear(*args)
+            if func is torch.addmm and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
+                return linear(args[1], args[2].T, args[0])
+        return func(*args, **kwargs or {})

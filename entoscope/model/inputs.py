@@ -1,0 +1,53 @@
+"""Prompts as token ids that a given model can run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from entoscope.model.live import LiveModel
+from entoscope.text.encoder import Encoder
+from entoscope.text.prompts import encode_prompts
+
+
+def required_encoder(model: LiveModel, encoder: Encoder | None) -> Callable[[], Encoder]:
+    """Token ids need no tokenizer, so its absence is an error only once text turns up."""
+
+    def get() -> Encoder:
+        if encoder is None:
+            raise ValueError(f"No tokenizer was found for {model.name!r}. Pass tokenizer=, or give token ids.")
+        return encoder
+
+    return get
+
+
+def model_inputs(
+    model: LiveModel, prompts: Any, encoder: Encoder | None, *, prepend_bos: bool | None, truncate: bool
+) -> list[np.ndarray]:
+    """All prompts are checked before any runs. Their ids take a ten-thousandth of their activations' memory."""
+    encoded = encode_prompts(
+        prompts, required_encoder(model, encoder), prepend_bos=prepend_bos, default_bos=model.default_bos
+    )
+    inputs = []
+    for index, ids in enumerate(encoded):
+        if not len(ids):
+            raise ValueError(f"Prompt {index} has no tokens. Give it some text, or leave it out.")
+        if len(ids) > model.context and not truncate:
+            raise ValueError(
+                f"Prompt {index} has {len(ids)} tokens, and the context of {model.name!r} holds {model.context}. "
+                "Shorten it, or pass truncate=True to keep its start."
+            )
+        inputs.append(checked_ids(model, ids[: model.context], f"Prompt {index}"))
+    if not inputs:
+        raise ValueError("The list of prompts is empty. Give at least one prompt, or None to record weights alone.")
+    return inputs
+
+
+def checked_ids(model: LiveModel, ids: np.ndarray, where: str) -> np.ndarray:
+    outside = ids[(ids < 0) | (ids >= model.vocab)]
+    if len(outside):
+        raise ValueError(
+            f"{where} has the token id {outside[0]}, and {model.name!r} has ids 0 to {model.vocab - 1}. "
+            "Use the model's own tokenizer."
+        )
+    return ids.astype(np.int32)

@@ -1,0 +1,103 @@
+"""Laying any number of dimensions out as the rows and columns of one grid."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from entoscope.plots.style import shorten, show_spaces
+
+Dims = str | Sequence[str] | None
+
+_PREFIXES = {"layer": "L", "head": "H", "neuron": "N", "prompt": "P"}
+_TOKEN_COORDS = {"position": "input_str_token", "key_position": "key_str_token"}
+
+
+class Side(NamedTuple):
+    """The rows or the columns."""
+
+    dims: list[Hashable]
+    kept: np.ndarray  # the combinations that hold anything
+    labels: list[str]
+
+    @property
+    def title(self) -> str:
+        return " × ".join(str(dim).replace("_", " ") for dim in self.dims)
+
+
+class Grid(NamedTuple):
+    data: xr.Dataset
+    rows: Side
+    columns: Side
+
+    def values(self, variable: xr.DataArray, *inner: str) -> np.ndarray:
+        """`variable` as `[row, column, *inner]`."""
+        values = _matrix(variable, self.data, self.rows.dims, self.columns.dims, inner)
+        return values[np.ix_(self.rows.kept, self.columns.kept)]
+
+
+def arrange(data: xr.Dataset, filled: xr.DataArray, x: Dims, y: Dims) -> Grid:
+    """Lay out the dimensions of `filled`, less those of size 1. Rows and columns with nothing in them are left out."""
+    named = [[dims] if isinstance(dims, str) else list(dims or ()) for dims in (x, y)]
+    for dim in (*named[0], *named[1]):
+        if dim not in filled.dims or (dim in named[0] and dim in named[1]):
+            raise ValueError(f"{dim!r} cannot be that axis. Give x and y different dimensions among {filled.dims}.")
+    single = {dim: 0 for dim, size in filled.sizes.items() if size == 1 and dim not in (*named[0], *named[1])}
+    data, filled = data.isel(single), filled.isel(single)
+    rest = [dim for dim in filled.dims if dim not in (*named[0], *named[1])]
+    across: list[Hashable] = [*named[0]] if x else rest if y else _default_columns(rest)
+    down: list[Hashable] = [*named[1], *(dim for dim in rest if dim not in across)]
+    present = _matrix(filled, data, down, across, ())
+    if not present.any():
+        raise ValueError("There is nothing to draw: every cell is empty. Check the selection.")
+    return Grid(data, _side(data, down, present.any(1)), _side(data, across, present.any(0)))
+
+
+def _default_columns(dims: list[Hashable]) -> list[Hashable]:
+    if "position" in dims:  # each prompt has its own tokens, so prompts stand side by side
+        return [dim for dim in ("prompt", "position") if dim in dims]
+    others = [dim for dim in dims if dim != "layer"]
+    return others[-1:] if len(dims) > 1 else []
+
+
+def _matrix(
+    variable: xr.DataArray, data: xr.Dataset, down: list[Hashable], across: list[Hashable], inner: Sequence[str]
+) -> np.ndarray:
+    sizes = {dim: data.sizes[dim] for dim in (*down, *across, *inner)}
+    shape = [int(np.prod([sizes[dim] for dim in dims])) for dims in (down, across)]
+    return variable.variable.set_dims(sizes).values.reshape(*shape, *(sizes[dim] for dim in inner))
+
+
+def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
+    prefixes = _PREFIXES if len(dims) > 1 else {}
+    names = [[_name(prefixes.get(str(dim), ""), value) for value in data[dim].values.tolist()] for dim in dims]
+    labels = [" ".join(combination) for combination in itertools.product(*names)]
+    for dim, coord in _TOKEN_COORDS.items():
+        if coord in data.coords and data[coord].dims and set(data[coord].dims) <= set(dims) and dim in data.coords:
+            tokens = _matrix(data[coord], data, dims, [], ()).ravel()
+            labels = [f"{label} {show_spaces(shorten(token))}" for label, token in zip(labels, tokens, strict=True)]
+    kept = np.flatnonzero(used)
+    return Side(dims, kept, [labels[i] for i in kept])
+
+
+def _name(prefix: str, value: Any) -> str:
+    return (
+        show_spaces(value)
+        if isinstance(value, str) and value[:1] == " "
+        else f"{prefix * isinstance(value, int)}{value}"
+    )
+
+
+def describe(data: xr.Dataset | xr.DataArray) -> list[str]:
+    """What the scalar coordinates say, for a title."""
+    facts = []
+    for name in ("site", "layer", "head", "neuron", "position", "target", "token_set"):
+        if name in data.coords and not data[name].dims:
+            value = data[name].item()
+            shown = show_spaces(str(value)) if name == "target" else value
+            facts.append(str(value) if name == "site" else f"{name.replace('_', ' ')} {shown}")
+            if name == "position" and "input_str_token" in data.coords and not data["input_str_token"].dims:
+                facts[-1] += f" ({show_spaces(data['input_str_token'].item())})"
+    return facts

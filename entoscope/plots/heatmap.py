@@ -1,0 +1,73 @@
+"""A grid of coloured, labelled cells."""
+
+from typing import Any
+
+import numpy as np
+from rich.cells import cell_len
+
+from entoscope.plots import style
+from entoscope.plots.arrange import Grid
+from entoscope.plots.style import MOST_LABELS, Spec
+
+MOST_CELLS = 2_000_000
+BLUES = [[0.0, "#f7fbff"], [0.25, "#c6dbef"], [0.5, "#6baed6"], [0.75, "#1764ab"], [1.0, "#08306b"]]
+
+_CHARACTER, _ROW = 7.2, 24  # pixels
+
+
+def heatmap(
+    grid: Grid, title: str, z: np.ndarray, hover: Any, labels: np.ndarray | None, colours: Spec, *, down: bool = False
+) -> Spec:
+    """`labels` are plain text. Past 600 cells they go in `customdata`, for a page to show on zooming in."""
+    rows, columns = z.shape
+    trace = {
+        "type": "heatmap",
+        "x": style.categories(grid.columns.labels),
+        "y": style.categories(grid.rows.labels),
+        "z": z,
+        "hovertext": hover,
+        "hovertemplate": "%{hovertext}<extra></extra>",
+        "hoverongaps": False,
+        "textfont": {"size": 11},
+    } | colours
+    size: Spec = {"height": 170 + min(max(rows, 4) * (_ROW if z.size <= MOST_LABELS or rows <= 32 else 16), 2400)}
+    if labels is not None:
+        trace["text" if z.size <= MOST_LABELS else "customdata"] = style.token_markup(labels, short=True)
+    if z.size <= MOST_LABELS:
+        trace |= {"xgap": 1, "ygap": 1} | ({} if labels is None else {"texttemplate": "%{text}"})
+        longest = 3 if labels is None else max(cell_len(style.shorten(label)) for label in labels.flat)
+        margins = 190 + _CHARACTER * max(map(cell_len, grid.rows.labels))
+        size["width"] = int(max(margins + columns * (_CHARACTER * longest + 12), 120 + 9 * cell_len(title), 480))
+    tall = size["height"] > 1000  # read by scrolling down, so the first row and the column labels go on top
+    trace["colorbar"] = {"thickness": 14, "len": min(320, size["height"] - 140), "lenmode": "pixels"}
+    trace["colorbar"] |= {"y": 1, "yanchor": "top", "outlinewidth": 0} | colours.get("colorbar", {})
+    common = {"type": "category", "showgrid": False}
+    layout = style.layout(
+        title,
+        xaxis=style.axis(grid.columns.title, side="top" if tall else "bottom", **common),
+        yaxis=style.axis(grid.rows.title, autorange="reversed" if tall or down else True, **common),
+        **size,
+    )
+    if tall:
+        layout["margin"]["t"] = 150
+        layout["title"] |= {"y": 1, "yanchor": "top", "pad": {"t": 16}}
+    return {"data": [trace], "layout": layout}
+
+
+def places(grid: Grid) -> np.ndarray:
+    """Each cell's row and column in words, as markup for its hover."""
+    if len(grid.rows.labels) * len(grid.columns.labels) > MOST_CELLS:
+        raise ValueError(
+            f"A grid of {len(grid.rows.labels):,} by {len(grid.columns.labels):,} cells is more than the "
+            f"{MOST_CELLS:,} that a browser can draw. Select a part of it first."
+        )
+    rows, columns = (
+        np.array([style.as_text(f"{side.title} {label}") if side.dims else "" for label in side.labels], dtype=object)
+        for side in (grid.rows, grid.columns)
+    )
+    return np.add.outer(rows + (", " if grid.rows.dims and grid.columns.dims else ""), columns)
+
+
+def numbers(values: np.ndarray, form: str = ".3g") -> np.ndarray:
+    """`values` as text, in an object array."""
+    return np.array([format(value, form) for value in values.ravel().tolist()], dtype=object).reshape(values.shape)

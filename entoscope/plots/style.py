@@ -1,0 +1,67 @@
+"""Text and layout that all figures share."""
+
+import html
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+Spec = dict[str, Any]  # a figure as plain data, which is far cheaper to build than a Figure
+
+MOST_LABELS = 600
+LONGEST_LABEL = 14
+
+
+def as_text(text: object) -> str:
+    """Text that plotly shows as typed, taking none of it for markup or LaTeX."""
+    return html.escape(str(text), quote=False).replace("$", "&#36;")
+
+
+def show_spaces(token: str) -> str:
+    return token.replace(" ", "␣")
+
+
+def shorten(token: str, longest: int = LONGEST_LABEL) -> str:
+    return token if len(token) <= longest else token[: longest - 1] + "…"
+
+
+def token_markup(tokens: np.ndarray, *, short: bool = False) -> np.ndarray:
+    """Token labels ready for plotly, with their spaces visible."""
+    codes, unique = pd.factorize(tokens.ravel(), use_na_sentinel=False)
+    shown = [as_text(show_spaces(shorten(str(token)) if short else str(token))) for token in unique]
+    return np.array(shown, dtype=object)[codes].reshape(tokens.shape)
+
+
+def categories(labels: Iterable[str]) -> list[str]:
+    """Axis labels as markup. Plotly merges equal ones, so repeats get invisible marks."""
+    seen: dict[str, int] = {}
+    marked = []
+    for label in labels:
+        seen[label] = seen.get(label, -1) + 1
+        marked.append(as_text(label) + "\u200b" * seen[label])
+    return marked
+
+
+def layout(title: str, **settings: Any) -> Spec:
+    return {
+        "title": {"text": as_text(title), "x": 0, "xref": "paper", "font": {"size": 15}},
+        "font": {"family": "system-ui, 'DejaVu Sans', sans-serif", "size": 12, "color": "#222"},
+        "hoverlabel": {"align": "left", "bgcolor": "white", "font": {"color": "#222"}},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "margin": {"t": 60, "b": 60, "l": 70, "r": 30},
+    } | settings
+
+
+def axis(title: str, **settings: Any) -> Spec:
+    return {"title": {"text": as_text(title)}, "automargin": True, "zeroline": False, "gridcolor": "#e6e6e6"} | settings
+
+
+def figure(spec: Spec) -> "Figure":
+    from plotly.graph_objects import Figure
+
+    return Figure(spec)

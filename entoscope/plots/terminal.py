@@ -1,0 +1,68 @@
+"""A lens's result as a table in a terminal."""
+
+import numpy as np
+import xarray as xr
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+from entoscope.plots.arrange import Grid, describe
+from entoscope.plots.lens import lens_grid
+from entoscope.plots.style import LONGEST_LABEL, shorten, show_spaces
+
+_STYLES = ("dim", "", "black on #c6dbef", "black on #6baed6", "white on #1764ab", "bold white on #08306b")
+_STYLE_FROM = (0.05, 0.15, 0.3, 0.55, 0.8)
+
+
+def print_lens(result: xr.Dataset, console: Console) -> None:
+    """The best token of each cell with its probability; where there is a single column, every rank side by side."""
+    grid = lens_grid(result)
+    tokens, probability = (grid.values(grid.data[name], "top") for name in ("str_token", "probability"))
+    headers, longest = grid.columns.labels, LONGEST_LABEL if console.is_terminal else 1000
+    if grid.columns.dims:
+        tokens, probability = tokens[..., 0], probability[..., 0]
+    else:
+        headers, tokens, probability = (
+            [f"rank {top}" for top in grid.data["top"].values],
+            tokens[:, 0],
+            probability[:, 0],
+        )
+    cells = [
+        [f"{p:.2f} {show_spaces(shorten(token, longest))}" if token else "" for token, p in zip(*row, strict=True)]
+        for row in zip(tokens, probability, strict=True)
+    ]
+    lens = str(result.attrs["lens"]).replace("_", " ").capitalize()
+    print_table(console, f"{lens}: {', '.join(describe(grid.data))}", grid, headers, cells, probability)
+
+
+def print_table(
+    console: Console, title: str, grid: Grid, headers: list[str], cells: list[list[str]], shade: np.ndarray
+) -> None:
+    """In a terminal, columns that do not fit go on in another table below."""
+    labels = [grid.rows.title, *grid.rows.labels]
+    margin = max(map(cell_len, labels))
+    room = max(console.width - margin, 4) if console.is_terminal else 10**9
+    widths = [min(max(map(cell_len, column)) + 2, room) for column in zip(headers, *cells, strict=True)]
+    styles = [["bold"] * len(headers), *np.array(_STYLES)[np.digitize(np.nan_to_num(shade), _STYLE_FROM)].tolist()]
+    console.print(Text(title, "bold"), soft_wrap=not console.is_terminal)
+    for part in _parts(widths, room):
+        lines = [Text()]
+        for label, row, row_styles in zip(labels, [headers, *cells], styles, strict=True):
+            pieces = [(set_cell_size(f" {row[i]}", widths[i]), row_styles[i]) for i in part]
+            lines.append(Text.assemble((" " * (margin - cell_len(label)) + label, "bold"), *pieces))
+        if console.is_terminal:
+            console.print(Text("\n").join(lines), soft_wrap=True)
+        else:
+            console.file.writelines(line.plain.rstrip() + "\n" for line in lines)
+
+
+def _parts(widths: list[int], room: int) -> list[list[int]]:
+    parts: list[list[int]] = [[]]
+    left = room
+    for i, width in enumerate(widths):
+        if width > left:
+            parts.append([])
+            left = room
+        parts[-1].append(i)
+        left -= width
+    return parts

@@ -1,0 +1,47 @@
+"""A lens's result as a table, and as CSV."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def result_table(result: xr.Dataset) -> pd.DataFrame:
+    """One line for each row of `result` that lies within its prompt, with negative positions resolved."""
+    sizes = {dim: size for dim, size in result["token"].sizes.items() if dim != "top"}
+
+    def flat(variable: xr.DataArray) -> np.ndarray:
+        return variable.variable.set_dims(sizes).values.ravel()
+
+    columns: dict[str, Any] = {}
+    for axis in ("layer", "head", "neuron", "position"):
+        if axis in result.coords:
+            labels = result[axis]
+            if axis == "position":
+                labels = labels + result["prompt_length"] * (labels < 0)
+            columns[f"source_{axis}"] = flat(labels)
+    columns["source_activation"] = flat(result["site"])
+    columns |= rank_columns(result, tuple(sizes))
+    for name in ("target_probability", "target_rank") if "target" in result.dims else ():
+        columns |= {f"{name}_{i}": flat(result[name].isel(target=i)) for i in range(result.sizes["target"])}
+    table = pd.DataFrame(columns)
+    return table[flat(result["input_token"]) >= 0] if "input_token" in result.coords else table
+
+
+def rank_columns(result: xr.Dataset, dims: tuple[Hashable, ...]) -> dict[str, np.ndarray]:
+    names, count = ("token", "str_token", "probability"), result.sizes["top"]
+    values = {name: result[name].transpose(*dims, "top").values.reshape(-1, count) for name in names}
+    return {f"{name}_{i}": values[name][:, i] for i in range(count) for name in names}
+
+
+def csv_text(table: pd.DataFrame) -> str:
+    """A token that a spreadsheet would run as a formula gets a leading apostrophe."""
+    safe = {}
+    for name in (name for name in table.columns if name.startswith("str_token_")):
+        risky = table[name].str.startswith(_FORMULA_STARTS) & (table[name].str.len() > 1)
+        safe[name] = table[name].mask(risky, "'" + table[name])
+    return table.assign(**safe).to_csv(index=False, lineterminator="\n")

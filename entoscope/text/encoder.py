@@ -1,0 +1,81 @@
+"""A private copy of a `transformers` tokenizer, so that the caller's is never changed."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenizers import Encoding
+
+from entoscope.plumbing import first_line
+from entoscope.text.labels import vocabulary_from_json
+
+Chat = Sequence[Mapping[str, Any]]
+
+_json_by_tokenizer: "weakref.WeakKeyDictionary[Any, tuple[int, bytes]]" = weakref.WeakKeyDictionary()
+
+
+def load_tokenizer(source: Any) -> Any:
+    """The `transformers` tokenizer that `source` names: a hub name, a folder, or the tokenizer itself."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    from transformers import AutoTokenizer
+
+    remedy = "Check the name, or pass a tokenizer object."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.fspath(source), trust_remote_code=False)
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"No tokenizer loads from {str(source)!r}: {first_line(error)} {remedy}") from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what a folder with no tokenizer files gives
+        raise ValueError(f"{str(source)!r} has no tokenizer files. {remedy}")
+    return tokenizer
+
+
+class Encoder:
+    """Text to token ids, adding nothing."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.source = load_tokenizer(tokenizer)
+        backend = getattr(self.source, "backend_tokenizer", None)
+        if backend is None:
+            raise ValueError(
+                f"A {type(self.source).__name__} is not a `transformers` tokenizer backed by the `tokenizers` library. "
+                "Pass a name, a folder, or the result of AutoTokenizer.from_pretrained."
+            )
+        added = len(backend.get_added_tokens_decoder())
+        if _json_by_tokenizer.get(self.source, (None,))[0] != added:
+            _json_by_tokenizer[self.source] = added, backend.to_str().encode()
+        self.json = _json_by_tokenizer[self.source][1]
+        self.vocabulary = vocabulary_from_json(self.json)
+
+    @property
+    def bos(self) -> int:
+        """EOS stands in where there is no BOS, as in TransformerLens."""
+        for token in (self.source.bos_token_id, self.source.eos_token_id):
+            if token is not None:
+                return token
+        raise ValueError("This tokenizer has no BOS or EOS token to prepend. Pass prepend_bos=False.")
+
+    @property
+    def has_bos(self) -> bool:
+        return self.source.bos_token_id is not None or self.source.eos_token_id is not None
+
+    def encode(self, texts: Sequence[str], *, offsets: bool = False) -> list[Encoding]:
+        backend = self.vocabulary.tokenizer
+        try:
+            return (backend.encode_batch if offsets else backend.encode_batch_fast)(texts, add_special_tokens=False)
+        except (TypeError, UnicodeEncodeError) as error:
+            broken = next((text for text in texts if text.encode(errors="replace").decode() != text), None)
+            if broken is None:
+                raise
+            raise ValueError(f"{broken[:60]!r} is not valid Unicode. Read the text again as UTF-8.") from error
+
+    def render(self, chat: Chat) -> str:
+        """A chat as text, ready for the assistant's turn."""
+        if not all(isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in chat):
+            raise ValueError(f"{str(chat)[:80]} is not a chat. Give each message a 'role' and a 'content'.")
+        if not self.source.chat_template:
+            raise ValueError(
+                f"Tokenizer {self.source.name_or_path!r} has no chat template. Use a chat model, or give plain text."
+            )
+        return self.source.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=True)

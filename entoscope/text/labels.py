@@ -1,0 +1,146 @@
+"""Labels that tell tokens apart, and the way back from a token's text to its id."""
+
+import functools
+import re
+from collections.abc import Sequence
+from numbers import Integral
+
+import numpy as np
+from tokenizers import Tokenizer
+
+Token = int | str
+
+_SHORT_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def escape(text: str) -> str:
+    """`text` with non-printables and backslashes escaped. Undecodable bytes, held as surrogates, show as `\\xe6`."""
+    if text.isprintable() and "\\" not in text:
+        return text
+    return "".join(map(_escape_character, text))
+
+
+def _escape_character(character: str) -> str:
+    code = ord(character)
+    if character in _SHORT_ESCAPES or character.isprintable():
+        return _SHORT_ESCAPES.get(character, character)
+    if 0xDC80 <= code <= 0xDCFF:
+        return f"\\x{code - 0xDC00:02x}"
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+@functools.cache
+def _byte_alphabet() -> dict[int, int]:
+    """Byte-level BPE writes visible Latin-1 bytes as themselves and the rest, in order, from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    hidden = sorted(set(range(256)) - set(visible))
+    return {byte: byte for byte in visible} | {0x100 + i: byte for i, byte in enumerate(hidden)}
+
+
+class Vocabulary:
+    """Token labels for a model with no tokenizer: those given, or else `<id>`."""
+
+    def __init__(self, labels: Sequence[str] = ()) -> None:
+        self._given = list(labels)
+        self._known = {-1: ""}
+
+    def labels(self, tokens: np.ndarray | Sequence[int]) -> np.ndarray:
+        """The label of each id, as an object array of the same shape. Token -1 has the empty label."""
+        tokens = np.asarray(tokens, dtype=np.int64)
+        present = np.flatnonzero(np.bincount(tokens.ravel() + 1)) - 1
+        table = np.empty(tokens.max(initial=0) + 2, dtype=object)
+        table[present] = [self.label(token) for token in present.tolist()]
+        return table[tokens.ravel()].reshape(tokens.shape)
+
+    def label(self, token: int) -> str:
+        if token not in self._known:
+            self._known[token] = self._make_label(token)
+        return self._known[token]
+
+    def token_id(self, token: Token, size: int) -> int:
+        """The id of `token`, which is an id or a token's exact text, in a model of `size` tokens."""
+        if isinstance(token, bool) or not isinstance(token, Integral | str):
+            raise ValueError(f"{token!r} is not a token. Give an integer id or the token's exact text.")
+        found = self._find(token) if isinstance(token, str) else int(token)
+        if not 0 <= found < size:
+            raise ValueError(f"Token {token!r} is outside the vocabulary. Use an id from 0 to {size - 1}.")
+        return found
+
+    def _make_label(self, token: int) -> str:
+        return escape(self._given[token]) if token < len(self._given) else f"<{token}>"
+
+    def _find(self, text: str) -> int:
+        if text in self._given:
+            return self._given.index(text)
+        cause = "is not one of this cache's labels" if self._given else "is text, but this cache has no tokenizer"
+        raise ValueError(f"Token {text!r} {cause}. Give its id.")
+
+
+class TokenizerVocabulary(Vocabulary):
+    """Token labels from the JSON of a `tokenizers` tokenizer."""
+
+    def __init__(self, json: str) -> None:
+        super().__init__()
+        self.json = json
+        self.tokenizer = Tokenizer.from_str(json)
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self._added = self.tokenizer.get_added_tokens_decoder()
+        steps = f"{self.tokenizer.decoder} {self.tokenizer.pre_tokenizer} {self.tokenizer.normalizer}"
+        self._byte_level = "ByteLevel" in steps
+        self._marks_spaces = "▁" in steps
+
+    def piece_text(self, piece: str) -> str:
+        """The text of a piece as the tokenizer spells it, with undecodable bytes as surrogates."""
+        if self._byte_level and all(ord(character) in _byte_alphabet() for character in piece):
+            return piece.translate(_byte_alphabet()).encode("latin-1").decode(errors="surrogateescape")
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1]).decode(errors="surrogateescape")
+        return piece.replace("▁", " ") if self._marks_spaces else piece
+
+    def _make_label(self, token: int) -> str:
+        piece = self.tokenizer.id_to_token(token)
+        if piece is None:
+            return f"<{token}>"
+        text = piece if token in self._added and self._byte_level else self.piece_text(piece)
+        if self._lookup(text) in (token, None):
+            return escape(text)
+        # Another token has the same text.
+        byte = _BYTE_PIECE.fullmatch(piece)
+        return f"\\x{byte[1].lower()}" if byte else f"{escape(text)}<{token}>"
+
+    def _lookup(self, text: str) -> int | None:
+        """The token that spells `text`. Encoding would not do: SentencePiece adds a space."""
+        if not text.isprintable() and any(0xD800 <= ord(character) <= 0xDFFF for character in text):
+            return None
+        if self._byte_level:
+            literal = self.tokenizer.token_to_id(text)
+            if literal in self._added:
+                return literal
+            return self.tokenizer.token_to_id(text.encode().decode("latin-1").translate(_byte_spelling()))
+        found = self.tokenizer.token_to_id(text.replace(" ", "▁") if self._marks_spaces else text)
+        if found is None and len(text) == 1 and text.isascii():
+            return self.tokenizer.token_to_id(f"<0x{ord(text):02X}>")
+        return found
+
+    def _find(self, text: str) -> int:
+        found = self._lookup(text)
+        if found is not None:
+            return found
+        ids = self.tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
+        pieces = ", ".join(f"'{self.label(token)}' ({token})" for token in ids[:20]) or "nothing"
+        raise ValueError(
+            f"{text[:80]!r} is not a single token: it splits into {pieces}. Give one token's exact text, or its id."
+        )
+
+
+@functools.cache
+def _byte_spelling() -> dict[int, int]:
+    return {byte: character for character, byte in _byte_alphabet().items()}
+
+
+@functools.lru_cache(maxsize=4)
+def vocabulary_from_json(json: bytes) -> TokenizerVocabulary:
+    """One parsed tokenizer for all the caches that hold the same JSON."""
+    return TokenizerVocabulary(json.decode())

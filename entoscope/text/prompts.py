@@ -1,0 +1,92 @@
+"""Every form of `prompts`, as one array of token ids for each prompt."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from entoscope.text.encoder import Encoder
+
+_FORMS = "Give a string, token ids or a chat, or a list of those."
+
+
+def split_prompts(prompts: Any) -> Iterator[Any]:
+    """The separate prompts in `prompts`, read lazily. Padded batches lose their padding."""
+    if isinstance(prompts, xr.Dataset) and {"token", "attention_mask"} <= set(prompts):
+        padded = prompts[["token", "attention_mask"]].transpose(..., "position")
+        return _unpadded(padded["token"].values, padded["attention_mask"].values)
+    if isinstance(prompts, Mapping) and {"input_ids", "attention_mask"} <= set(prompts):
+        return _unpadded(prompts["input_ids"], prompts["attention_mask"])
+    if isinstance(prompts, str):
+        return iter([prompts])
+    if isinstance(prompts, torch.Tensor | xr.DataArray | np.ndarray):
+        prompts = np.atleast_1d(_as_array(prompts))
+    if isinstance(prompts, bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
+        raise ValueError(f"A {type(prompts).__name__} cannot be read as prompts. {_FORMS}")
+    items = iter(prompts)
+    head = list(itertools.islice(items, 1))
+    if head and isinstance(head[0], Integral | Mapping):
+        return iter([[*head, *items]])
+    return itertools.chain(head, items)
+
+
+def encode_prompts(
+    prompts: Any, encoder: Callable[[], Encoder], *, prepend_bos: bool | None, default_bos: bool
+) -> Iterator[np.ndarray]:
+    """Token ids for each prompt. Ids are taken as given, and a chat gets a BOS only on request."""
+    items = split_prompts(prompts)
+    while batch := list(itertools.islice(items, 1024)):
+        texts = {i: text for i, item in enumerate(batch) if (text := as_text(item, encoder)) is not None}
+        encodings = dict(zip(texts, encoder().encode(list(texts.values())), strict=True)) if texts else {}
+        bos: dict[bool, int | None] = {}
+        for i, item in enumerate(batch):
+            if i not in encodings:
+                yield _as_ids(item)
+                continue
+            plain = isinstance(item, str)
+            if plain not in bos:
+                bos[plain] = choose_bos(encoder(), prepend_bos, default_bos and plain)
+            yield np.array(with_bos(encodings[i].ids, bos[plain]), dtype=np.int64)
+
+
+def as_text(prompt: Any, encoder: Callable[[], Encoder]) -> str | None:
+    """The text of a string or a chat; None for anything else."""
+    if isinstance(prompt, str):
+        return str(prompt)
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        return encoder().render(prompt)
+    return None
+
+
+def choose_bos(encoder: Encoder, prepend_bos: bool | None, default: bool) -> int | None:
+    """The token to put first, if any."""
+    wanted = default and encoder.has_bos if prepend_bos is None else prepend_bos
+    return encoder.bos if wanted else None
+
+
+def with_bos(ids: list[int], bos: int | None) -> list[int]:
+    return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+
+def _as_array(values: Any) -> np.ndarray:
+    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
+def _as_ids(prompt: Any) -> np.ndarray:
+    try:
+        ids = _as_array(prompt)
+        if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size):
+            return ids.astype(np.int64)
+    except ValueError:  # ragged
+        pass
+    raise ValueError(f"{repr(prompt)[:80]} is not a prompt. {_FORMS}")
+
+
+def _unpadded(tokens: Any, masks: Any) -> Iterator[np.ndarray]:
+    if len(tokens) and _as_array(tokens[0]).ndim == 0:
+        tokens, masks = [tokens], [masks]
+    return (_as_array(row)[_as_array(mask).astype(bool)] for row, mask in zip(tokens, masks, strict=True))
