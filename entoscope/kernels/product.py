@@ -34,11 +34,12 @@ def linear(
     x: Float[Tensor, "*batch d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None = None
 ) -> Float[Tensor, "*batch d_out"]:
     """`torch.nn.functional.linear`, without gradients."""
-    plain = all(t.is_cpu and t.dtype == torch.float32 and t.numel() for t in (x, weight))
+    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel()
     if not (plain and x.ndim > 1 and _has_onednn()):
         return functional.linear(x, weight, bias)
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
-        weight = weight.contiguous()  # other strides take oneDNN's slow reference path
+        # Other strides take oneDNN's slow reference path. Copy in the order that the numbers lie in.
+        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
     return _onednn_linear(x, weight, bias if bias is None else bias.contiguous())
 
 

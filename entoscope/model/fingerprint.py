@@ -1,19 +1,18 @@
 """Telling models apart, and noticing when one has changed."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
 
+from entoscope.model.wrapping import all_modules
 from entoscope.plumbing import digest
-
-_PIECE = 2**24  # bytes hashed by one thread at a time
 
 
 def fingerprint(model: nn.Module) -> str:
     """A hash of the parameters' values that does not depend on their names or device."""
-    return digest(*sorted(set(_hash_parameters(model, _exact))))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return digest(*sorted(set(pool.map(_exact_hash, _parameters(all_modules(model))))))
 
 
 def state_of(model: nn.Module, *, hooks: bool = True) -> str:
@@ -21,33 +20,43 @@ def state_of(model: nn.Module, *, hooks: bool = True) -> str:
 
     It reads every value, because an edit through `parameter.data` leaves no other trace.
     """
-    modules = [(id(m), *m._forward_hooks, *m._forward_pre_hooks) for m in model.modules()] if hooks else []
-    places = [(p.data_ptr(), p.dtype) for p in model.parameters()]
-    return digest(repr((modules, places, vars(model.config))), *_hash_parameters(model, _quick))
+    modules = all_modules(model)
+    parameters, threads = _parameters(modules), torch.get_num_threads()
+    structure = [(id(m), *m._forward_hooks, *m._forward_pre_hooks) for m in modules] if hooks else []
+    places = [(p.data_ptr(), p.dtype, p.stride()) for p in parameters]
+    pieces = [piece for span in _memory(parameters) for piece in span.split(2**22)]
+    with ThreadPoolExecutor(threads) as pool:
+        hashes = pool.map(lambda i: digest(*map(_summary, pieces[i::threads])), range(threads))
+        return digest(repr((structure, places, vars(model.config))), *hashes)
 
 
-def _hash_parameters(model: nn.Module, hash_piece: Callable[[Tensor], str]) -> list[str]:
-    if any(parameter.is_meta for parameter in model.parameters()):
+def _parameters(modules: list[nn.Module]) -> list[Tensor]:
+    found = {id(p): p.detach() for module in modules for p in module._parameters.values() if p is not None}
+    if any(parameter.is_meta for parameter in found.values()):
         raise ValueError("Some of this model's weights are offloaded or not loaded. Load all of it into memory.")
-    pieces = [piece for parameter in model.parameters() for piece in _bytes(parameter).split(_PIECE)]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(hash_piece, pieces))
+    return [parameter for parameter in found.values() if parameter.numel()]
 
 
-def _bytes(parameter: Tensor) -> Tensor:
-    values = parameter.detach()
-    if values.ndim == 2 and values.T.is_contiguous():
-        values = values.T
-    return values.contiguous().view(-1).view(torch.uint8)
+def _memory(parameters: list[Tensor]) -> list[Tensor]:
+    """The memory that the parameters lie in, flat. A bridge adds views of fused matrices, which are left out."""
+    lengths = [1 + sum((n - 1) * step for n, step in zip(p.shape, p.stride(), strict=True)) for p in parameters]
+    flat = [p.as_strided((length,), (1,)) for p, length in zip(parameters, lengths, strict=True)]
+    spans, covered = [], ("", 0)
+    for span in sorted(flat, key=lambda span: (str(span.device), span.data_ptr(), -span.nbytes)):
+        if (end := (str(span.device), span.data_ptr() + span.nbytes)) > covered:
+            spans.append(span)
+            covered = end
+    return spans
 
 
-def _exact(piece: Tensor) -> str:
-    return digest(piece.cpu().numpy())
+def _exact_hash(parameter: Tensor) -> str:
+    return digest(parameter.contiguous().view(-1).cpu().view(torch.uint8).numpy())
 
 
-def _quick(piece: Tensor) -> str:
-    """On an accelerator, only the sums of the rows and columns of the bits come back to be hashed."""
-    if piece.is_cpu or len(piece) % 4096 or piece.storage_offset() % 4:
-        return _exact(piece)
-    words = piece.view(torch.int32).view(-1, 1024)
-    return _exact(torch.cat([words.sum(0, dtype=torch.int32), words.sum(1, dtype=torch.int32)]))
+def _summary(piece: Tensor) -> object:
+    """The bytes to hash. From an accelerator, only the row and column sums of the bits come back."""
+    data = piece.view(torch.uint8)
+    if not data.is_cpu and not len(data) % 4096 and not data.storage_offset() % 4:
+        words = data.view(torch.int32).view(-1, 1024)
+        data = torch.cat([words.sum(0, dtype=torch.int32), words.sum(1, dtype=torch.int32)])
+    return data.cpu().numpy()

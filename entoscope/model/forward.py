@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from jaxtyping import Int
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from entoscope.kernels.product import linear
 from entoscope.model.parameters import residual_multiplier
-from entoscope.model.wrapping import Bridge
+from entoscope.model.wrapping import Bridge, all_modules
 from entoscope.sites import SITES
 
 Place = tuple[str, int]  # a site and a layer
@@ -63,7 +63,7 @@ def _detach(point: Any, handle: Any) -> None:
 @contextlib.contextmanager
 def inference(bridge: Bridge) -> Iterator[None]:
     """No dropout and no gradients, with each module's mode put back afterwards."""
-    training = [module for root in (bridge, bridge.original_model) for module in _training_modules(root)]
+    training = [module for module in all_modules(bridge, bridge.original_model) if module.training]
     try:
         for module in training:
             module.training = False
@@ -72,10 +72,6 @@ def inference(bridge: Bridge) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _training_modules(root: nn.Module) -> list[nn.Module]:
-    return [module for module in root.modules() if module.training]
 
 
 @contextlib.contextmanager

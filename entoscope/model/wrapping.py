@@ -22,6 +22,18 @@ def is_bridge(model: Any) -> bool:
     return module is not None and isinstance(model, module.TransformerBridge)
 
 
+def all_modules(*roots: nn.Module) -> list[nn.Module]:
+    """`Module.modules`, which spends milliseconds on a bridge building names that it then drops."""
+    found = {id(root): root for root in roots}
+    queue = list(roots)
+    for module in queue:
+        for child in module._modules.values():
+            if child is not None and id(child) not in found:
+                found[id(child)] = child
+                queue.append(child)
+    return queue
+
+
 def load_config(name: str) -> Any:
     from transformers import AutoConfig
 
@@ -96,7 +108,7 @@ def require_causal_lm(model: Any) -> None:
     require_decoder(model.config, type(model).__name__)
     if model.get_output_embeddings() is None:
         raise ValueError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
-    if any(type(module).__module__.startswith("transformer_lens.") for module in model.modules()):
+    if any(type(module).__module__.startswith("transformer_lens.") for module in all_modules(model)):
         raise ValueError(f"This {type(model).__name__} has been rewritten by a TransformerBridge. Pass that bridge.")
 
 
