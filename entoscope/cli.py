@@ -30,16 +30,22 @@ def _indices(what: str) -> Any:
     return Option(metavar="INDICES", help=f"Only these {what}: 3, -1, 0,5 or 2..6. May be repeated.")
 
 
-@app.command()
-def lens(
+@app.command("lens")
+def read_lens(
     prompt: Annotated[str | None, Argument(help="The text to run. Leave it out with --cache.")] = None,
     model: Annotated[str | None, Option(help="A Hugging Face name or a local folder. [default: gpt2]")] = None,
     cache: Annotated[str | None, Option(help="Read this store, with no model.")] = None,
     prompt_index: Annotated[int | None, Option(help="Which of the store's prompts. [default: 0]")] = None,
-    site: Annotated[str | None, Option(help="Where to read. [default: resid.post]")] = None,
+    lens: Annotated[
+        str, Option(help="logit, tuned, or parameter (which reads weights and takes no prompt).")
+    ] = "logit",
+    site: Annotated[str | None, Option(help="Where to read. [default: resid.post; mlp.post for weights]")] = None,
     layer: Annotated[list[str] | None, _indices("layers")] = None,
+    head: Annotated[list[str] | None, _indices("heads")] = None,
+    neuron: Annotated[list[str] | None, _indices("neurons, each read alone")] = None,
     position: Annotated[list[str] | None, _indices("positions")] = None,
-    top_k: Annotated[int, Option(help="How many tokens each cell keeps, for the files.")] = 5,
+    translators: Annotated[str | None, Option(help="A folder or hub id, for the tuned lens.")] = None,
+    top_k: Annotated[int, Option(help="How many tokens each cell keeps.")] = 5,
     html: Annotated[Path | None, Option(help="Also write the grid as a page.")] = None,
     csv: Annotated[Path | None, Option(help="Also write the top tokens as CSV.")] = None,
     prepend_bos: Bos = None,
@@ -47,27 +53,48 @@ def lens(
     device: Device = None,
 ) -> None:
     """Show what a model predicts at every layer and position."""
-    from rich.console import Console
-
-    from entoscope.plots.terminal import print_lens
     from entoscope.plumbing import require_count, write_text
-    from entoscope.runs.table import csv_text, result_table
+    from entoscope.sites import find_site, require_readable
 
     require_count("top_k", top_k)
-    site = site or "resid.post"
-    layers, positions = _parse_indices("layer", layer), _parse_indices("position", position)
-    running = {"a prompt": prompt, "--model": model, "--prepend-bos": prepend_bos, "--truncate": truncate or None}
+    method = lens.lower().replace("-", "_").removesuffix("_lens") + "_lens"
+    if method not in ("logit_lens", "tuned_lens", "parameter_lens"):
+        raise ValueError(f"--lens {lens!r} is unknown. Use logit, tuned or parameter.")
+    reads_weights = method == "parameter_lens"
+    site = site or ("mlp.post" if reads_weights else "resid.post")
+    require_readable(find_site(site), method)
+    axes = {"layer": layer, "head": head, "neuron": neuron, "position": position}
+    chosen: dict[str, Any] = {axis: _parse_indices(axis, texts) for axis, texts in axes.items() if texts}
+    running = {"a prompt": prompt, "--prepend-bos": prepend_bos, "--truncate": truncate or None}
+    if method != "tuned_lens":
+        _refuse({"--translators": translators}, "Only --lens tuned translates")
+    if reads_weights:
+        _refuse(running | {"--position": position, "--prompt-index": prompt_index}, "The parameter lens reads weights")
+
     if cache is not None:
-        _refuse(running, "--cache reads a run that is already recorded")
+        _refuse(running | {"--model": model}, "--cache reads a run that is already recorded")
         source = es.open_cache(cache)
-    elif prompt is None:
+    elif prompt is None and not reads_weights:
         raise ValueError("There is nothing to read. Give a prompt, or a store with --cache.")
     else:
         _refuse({"--prompt-index": prompt_index}, "There is no --cache to choose a prompt from")
-        options: dict[str, Any] = {"prepend_bos": prepend_bos, "truncate": truncate, "device": device}
-        source = es.record(model or "gpt2", prompt, site, layer=layers, position=positions, **options)
-    x = es.activations(source, site, prompt=prompt_index or 0, layer=layers, position=positions)
-    result = es.logit_lens(x, source, top_k=top_k, device=device)
+        kept: dict[str, Any] = {axis: chosen.get(axis) for axis in ("layer", "position")}
+        source = es.record(
+            model or "gpt2", prompt, site, prepend_bos=prepend_bos, truncate=truncate, device=device, **kept
+        )
+
+    options: dict[str, Any] = {"top_k": top_k, "device": device, "sum_over": () if neuron else None}
+    if reads_weights:
+        x = es.weights(source, site, **chosen)
+    else:
+        x = es.activations(source, site, prompt=prompt_index or 0, per_query_head=True, **chosen)
+    result = getattr(es, method)(x, source, **options, **({"translators": translators} if translators else {}))
+
+    from rich.console import Console
+
+    from entoscope.plots.terminal import print_lens
+    from entoscope.runs.table import csv_text, result_table
+
     if html:
         es.save_html(es.plot_lens(result), html)
     if csv:

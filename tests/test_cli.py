@@ -11,7 +11,7 @@ from rich.text import Text
 import entoscope as es
 from entoscope.cli import main
 from entoscope.plots.terminal import print_lens
-from tests import tiny
+from tests import hub, tiny
 
 
 @pytest.fixture
@@ -70,3 +70,22 @@ def test_in_a_terminal_the_table_is_coloured_fits_and_shows_tokens_as_text():
 def test_a_mistake_is_one_line_on_standard_error(run, arguments, message):
     status, out, err = run(*arguments)
     assert status != 0 and not out and message in err and err.count("\n") == 1
+
+
+def test_options_choose_the_lens_and_its_rows(run, folder, tmp_path):
+    hub.write_translators(tmp_path / "lens", tiny.WIDTH, tiny.LAYERS, "tiny")
+    cache = es.record(folder, "the cat", ["attn.z", "mlp.post"], store=tmp_path / "s")
+    z = es.activations(cache, "attn.z", layer=[0, 1], head=[3, 1], position=-1)
+    neurons = es.activations(cache, "mlp.post", neuron=[7, 39])
+    for options, expected in [
+        (
+            f"--lens Tuned --translators {tmp_path}/lens --site attn.z --layer 0..1 --head 3,1 --position -1",
+            es.tuned_lens(z, cache, tmp_path / "lens"),
+        ),
+        ("--site mlp.post --neuron 7 --neuron -1", es.logit_lens(neurons, cache, sum_over=())),
+        ("--lens parameter --layer 2", es.parameter_lens(es.weights(cache, "mlp.post", layer=2), cache)),
+    ]:
+        live = ["--model", folder] + ["the cat"] * ("parameter" not in options)
+        for source in (["--cache", tmp_path / "s"], live):
+            assert run("lens", *source, *options.split(), "--csv", tmp_path / "a.csv")[0] == 0
+            assert pd.read_csv(tmp_path / "a.csv").token_0.tolist() == expected.token.sel(top=0).values.ravel().tolist()

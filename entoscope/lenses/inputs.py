@@ -8,7 +8,7 @@ import xarray as xr
 
 from entoscope.cache import layout, selectors
 from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
-from entoscope.sites import Site, find_site
+from entoscope.sites import Site, find_site, require_readable
 
 
 def site_of(x: Any, cache: xr.DataTree) -> Site:
@@ -109,6 +109,15 @@ def checked_vectors(
         own = {str(dim): size for dim, size in cache["weights"][name].sizes.items()}
         sizes = own | sizes if "per_query_head" in vectors.coords else own
     return vectors, choose_summing(vectors, sum_over, groups, sizes, whole_by_default=False)
+
+
+def checked_weights(
+    w: xr.DataArray, cache: xr.DataTree, sum_over: SumOver = None, groups: Groups = None
+) -> tuple[xr.DataArray, Summing]:
+    require_readable(site_of(w, cache), "parameter_lens")
+    if "d_model" not in w.dims:
+        raise ValueError(f"This array is over {w.dims}, so it holds activations. Pass the result of weights.")
+    return checked_vectors(w, cache, sum_over, groups)
 
 
 def _is_stream(x: xr.DataArray) -> bool:

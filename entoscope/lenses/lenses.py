@@ -1,14 +1,18 @@
 """The logit, tuned and parameter lenses."""
 
+import math
+from numbers import Real
+
 import xarray as xr
 
 from entoscope.cache.store.reading import plain
 from entoscope.kernels.devices import Device
-from entoscope.lenses.inputs import checked_activations, site_of
+from entoscope.lenses.inputs import checked_activations, checked_weights, site_of
 from entoscope.lenses.questions import Measures, Targets, TokenSets
-from entoscope.lenses.routes import Route
+from entoscope.lenses.routes import Route, token_matrix
 from entoscope.lenses.run import read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
+from entoscope.lenses.translators import Translators, translators_for_site
 from entoscope.sites import require_readable
 
 
@@ -46,3 +50,59 @@ def logit_lens(
     route = Route(site.name, norm=False, projection="embedding") if site.space == "match" else Route(site.name)
     x, summing = checked_activations(x, cache, site, sum_over, groups)
     return read_vocabulary(x, cache, route, summing, "logit_lens", top_k, targets, token_sets, measures, where, device)
+
+
+def tuned_lens(
+    x: xr.DataArray,
+    cache: xr.DataTree,
+    translators: Translators = None,
+    *,
+    top_k: int = 5,
+    targets: Targets = None,
+    token_sets: TokenSets = None,
+    measures: Measures = (),
+    sum_over: SumOver = None,
+    groups: Groups = None,
+    where: xr.DataArray | None = None,
+    device: Device = None,
+) -> xr.Dataset:
+    """The logit lens, after each state's translator. `translators` is anything that `load_translators` takes.
+
+    A residual state goes through its whole translator, and a component of one through the linear part alone. The
+    other arguments are `logit_lens`'s.
+    """
+    cache = plain(cache)
+    site = site_of(x, cache)
+    require_readable(site, "tuned_lens")
+    x, summing = checked_activations(x, cache, site, sum_over, groups)
+    route = Route(site.name, translators=translators_for_site(translators, cache, x, site))
+    return read_vocabulary(x, cache, route, summing, "tuned_lens", top_k, targets, token_sets, measures, where, device)
+
+
+def parameter_lens(
+    w: xr.DataArray,
+    cache: xr.DataTree,
+    *,
+    projection: str = "unembedding",
+    scale: float = 1.0,
+    top_k: int = 5,
+    targets: Targets = None,
+    token_sets: TokenSets = None,
+    measures: Measures = (),
+    sum_over: SumOver = None,
+    groups: Groups = None,
+    where: xr.DataArray | None = None,
+    device: Device = None,
+) -> xr.Dataset:
+    """Project the result of `weights` straight onto the vocabulary, with no norm, bias, logit scale or cap.
+
+    `projection` is "unembedding" or "embedding". `scale` multiplies each vector first, so -1 shows the tokens that it
+    writes against. Each neuron is a row unless `sum_over` names it. The other arguments are `logit_lens`'s.
+    """
+    cache = plain(cache)
+    w, summing = checked_weights(w, cache, sum_over, groups)
+    token_matrix(cache, projection)
+    if not isinstance(scale, Real) or not math.isfinite(scale):
+        raise ValueError(f"scale={scale!r} is not a finite number. Give one such as 1.0 or -1.0.")
+    route, name = Route(norm=False, projection=projection, scale=float(scale)), "parameter_lens"
+    return read_vocabulary(w, cache, route, summing, name, top_k, targets, token_sets, measures, where, device)

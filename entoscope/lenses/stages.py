@@ -15,6 +15,7 @@ from entoscope.lenses.questions import Measures, Targets, TokenSets
 from entoscope.lenses.routes import Route, route_readout, token_matrix
 from entoscope.lenses.run import read_vectors, read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
+from entoscope.lenses.translators import Translators, translators_for_site
 from entoscope.sites import require_readable
 
 _VOCAB_CHUNK, _ROW_CHUNK = 8192, 2048
@@ -31,6 +32,18 @@ def to_residual(
         raise ValueError(f"{site.name!r} writes nothing into the residual stream. Read it with logit_lens.")
     x, summing = checked_activations(x, cache, site, sum_over, groups)
     return read_vectors(x, cache, Route(site.name), summing, device)
+
+
+def translate(
+    vectors: xr.DataArray, cache: xr.DataTree, translators: Translators = None, *, device: Device = None
+) -> xr.DataArray:
+    """Move the result of `to_residual` into the last layer's basis, by the tuned lens's rules for its site."""
+    cache = plain(cache)
+    site = site_of(vectors, cache)
+    require_readable(site, "tuned_lens")
+    x, summing = checked_vectors(vectors, cache)
+    route = Route(site.name, translators=translators_for_site(translators, cache, x, site))
+    return read_vectors(x, cache, route, summing, device)
 
 
 def readout(

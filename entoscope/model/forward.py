@@ -74,13 +74,19 @@ def inference(bridge: Bridge) -> Iterator[None]:
             module.training = True
 
 
+def is_user_hook(handle: Any) -> bool:
+    """TransformerLens wires some hook points together with permanent hooks of its own."""
+    return not (handle.is_permanent and getattr(handle.user_hook, "__module__", "").startswith("transformer_lens."))
+
+
 @contextlib.contextmanager
 def without_user_hooks(bridge: Bridge) -> Iterator[None]:
     """The caller's hooks are written for the caller's prompts, not for our checks."""
     saved = [(point, point._forward_hooks, point.fwd_hooks) for point in set(bridge.hook_dict.values())]
     try:
-        for point, *_ in saved:
-            point._forward_hooks, point.fwd_hooks = type(point._forward_hooks)(), []
+        for point, functions, handles in saved:
+            point.fwd_hooks = [handle for handle in handles if not is_user_hook(handle)]
+            point._forward_hooks = type(functions)((h.hook.id, functions[h.hook.id]) for h in point.fwd_hooks)
         yield
     finally:
         for point, *hooks in saved:

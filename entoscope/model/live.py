@@ -15,6 +15,7 @@ from torch import nn
 from entoscope.kernels.devices import Device, resolve_device
 from entoscope.model import checks, parameters, wrapping
 from entoscope.model.fingerprint import fingerprint, state_of
+from entoscope.model.forward import is_user_hook
 from entoscope.model.wrapping import Bridge
 from entoscope.sites import SITES, Site
 from entoscope.text.encoder import Encoder
@@ -83,7 +84,7 @@ class LiveModel:
 
     def has_user_hooks(self) -> bool:
         if self.unwrapped is None:
-            return any(point.fwd_hooks for point in self.bridge.hook_dict.values())
+            return any(is_user_hook(hook) for point in self.bridge.hook_dict.values() for hook in point.fwd_hooks)
         hooks = [
             h for m in self.unwrapped.modules() for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
         ]

@@ -16,7 +16,8 @@ _STYLE_FROM = (0.05, 0.15, 0.3, 0.55, 0.8)
 
 def print_lens(result: xr.Dataset, console: Console) -> None:
     """The best token of each cell with its probability; where there is a single column, every rank side by side."""
-    grid = lens_grid(result)
+    down = [str(dim) for dim in result["token"].dims if dim != "top" and result.sizes[dim] > 1]
+    grid = lens_grid(result, y=None if "position" in result.coords else down)  # weights make a list, not a grid
     tokens, probability = (grid.values(grid.data[name], "top") for name in ("str_token", "probability"))
     headers, longest = grid.columns.labels, LONGEST_LABEL if console.is_terminal else 1000
     if grid.columns.dims:
