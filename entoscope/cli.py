@@ -146,7 +146,10 @@ def _parse_indices(name: str, texts: list[str] | None) -> list[int] | None:
     for part in ",".join(texts).split(",") if texts else ():
         match = re.fullmatch(r"\s*(-?\d{1,6})(?:\.\.(-?\d{1,6}))?\s*", part)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ValueError(f"--{name} {part!r} is not an index. Write 3, -1, a list such as 0,5, or a range: 2..6.")
+            raise ValueError(
+                f"--{name} {part!r} is not an index. Write 3, -1, a list such as 0,5, or a rising range of one sign: "
+                "2..6, -3..-1."
+            )
         indices += range(int(match[1]), int(match[2] or match[1]) + 1)
     return list(dict.fromkeys(indices)) or None
 

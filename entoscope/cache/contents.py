@@ -49,7 +49,8 @@ def _sublayer_node(model: LiveModel, writer: Site, layers: list[int]) -> xr.Data
 
 def provenance(model: LiveModel, encoder: Encoder | None) -> dict[str, Any]:
     tokenizer = str(encoder.source.name_or_path) if encoder else ""
-    return {"entoscope_format": layout.FORMAT, **model.describe(), "tokenizer": tokenizer, **library_versions()}
+    text = {"tokenizer": tokenizer, "bos_token": encoder.bos if encoder and encoder.has_bos else -1}
+    return {"entoscope_format": layout.FORMAT, **model.describe(), **text, **library_versions()}
 
 
 @functools.cache

@@ -109,5 +109,6 @@ def position_places(wanted: xr.Variable, lengths: xr.Variable | None, held: np.n
     missing = (places < 0) & (index.values >= 0)
     if missing.any():
         label = wanted.set_dims(index.sizes).values[missing].flat[0]
-        raise ValueError(f"{holder} has no position {label}: it has position {summarise(held)}. Select among those.")
+        resolved = f", which is a prompt's position {index.values[missing].flat[0]}" if label < 0 else ""
+        raise ValueError(f"{holder} has no position {label}{resolved}: it has {summarise(held)}. Select among those.")
     return index.copy(data=np.where(index.values < 0, -1, places))

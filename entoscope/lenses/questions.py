@@ -1,5 +1,6 @@
 """What a lens is asked to report, and the Dataset that answers it."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -103,7 +104,7 @@ def row_tokens(tokens: xr.DataArray, x: xr.DataArray, cache: xr.DataTree, name: 
                 "of its prompts and/or positions, or a list for the same tokens in every row."
             )
     vocabulary, size = layout.vocabulary_of(cache), layout.vocab_size(cache)
-    given = tokens.values.ravel().tolist()
+    given = [_unmasked(item) for item in tokens.values.ravel().tolist()]
     ids = {item: -1 if item in (-1, "") else vocabulary.token_id(item, size) for item in set(given)}
     table = xr.Variable(tokens.dims, np.array([ids[item] for item in given]).reshape(tokens.shape))
     places: dict[Hashable, xr.Variable] = {}
@@ -117,7 +118,21 @@ def row_tokens(tokens: xr.DataArray, x: xr.DataArray, cache: xr.DataTree, name: 
         else:
             lengths = x["prompt_length"].variable if "prompt_length" in x.coords else None
             places["position"] = selectors.position_places(wanted, lengths, tokens["position"].values, name)
+    if "input_token" in tokens.coords and "input_token" in x.coords and set(tokens["input_token"].dims) <= set(places):
+        theirs, ours = tokens["input_token"].variable.isel(places, missing_dims="ignore"), x["input_token"].variable
+        if "position" in places and ((theirs != ours) & (ours >= 0)).any():
+            raise ValueError(
+                f"{name} was made for other prompts than this array's. Use next_tokens of the array's own cache, or "
+                "drop the input_token coordinate if that is meant."
+            )
     return table.isel(places).where(places.get("position", xr.Variable((), 0)) >= 0, -1)
+
+
+def _unmasked(token: Any) -> Any:
+    """xarray's `where` turns ids into floats, and those that it masks into NaN."""
+    if isinstance(token, float):
+        return -1 if math.isnan(token) else int(token) if token.is_integer() else token
+    return token
 
 
 def _final_rows(x: xr.DataArray, cache: xr.DataTree) -> xr.Variable:

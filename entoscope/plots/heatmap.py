@@ -9,7 +9,7 @@ from entoscope.plots import style
 from entoscope.plots.arrange import Grid
 from entoscope.plots.style import MOST_LABELS, Spec
 
-MOST_CELLS = 2_000_000
+MOST_CELLS = 500_000
 BLUES = [[0.0, "#f7fbff"], [0.25, "#c6dbef"], [0.5, "#6baed6"], [0.75, "#1764ab"], [1.0, "#08306b"]]
 
 _CHARACTER, _ROW = 7.2, 24  # pixels

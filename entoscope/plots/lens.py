@@ -30,17 +30,19 @@ def plot_lens(
 
 
 def lens_grid(result: xr.Dataset, value: str = "probability", x: Dims = None, y: Dims = None) -> Grid:
+    """The result may have been masked, or averaged, which leaves it no tokens."""
     require_result(result, value)
     result = (result if "top" in result.dims else result.expand_dims("top")).compute()
-    filled = result["token"].isel(top=0, drop=True) >= 0
-    return arrange(result, filled.broadcast_like(result[value].isel(top=0, missing_dims="ignore", drop=True)), x, y)
+    filled = result[value].notnull()
+    if "str_token" in result:
+        result["str_token"] = result["str_token"].fillna("")
+        filled = (result["str_token"] != "") | filled
+    return arrange(result, filled.any("top") if "top" in filled.dims else filled, x, y)
 
 
 def require_result(result: Any, value: str) -> None:
-    if not isinstance(result, xr.Dataset) or not {"token", "str_token", "probability"} <= set(result):
-        raise ValueError(
-            f"A {type(result).__name__} was given where a lens's result is needed. Pass the whole Dataset."
-        )
+    if not isinstance(result, xr.Dataset):
+        raise ValueError(f"A {type(result).__name__} was given where a lens's result is needed. Pass the Dataset.")
     numeric = [name for name, variable in result.items() if variable.dtype.kind == "f" and name != "token"]
     if value not in numeric:
         raise ValueError(
@@ -55,7 +57,8 @@ def lens_specs(
     """A grid for each of `tops`. They share one hover."""
     grid = lens_grid(result, value, x, y)
     data, hover = grid.data, _hover(grid, value)
-    tokens, colour = grid.values(data["str_token"], "top"), grid.values(data[value], "top")
+    tokens = grid.values(data["str_token"], "top") if "str_token" in data else None
+    colour = grid.values(data[value], "top")
     lens = str(data.attrs.get("lens", "lens")).replace("_", " ").capitalize()
     facts = [str(data.attrs["model_name"]).rpartition("/")[2]] if "model_name" in data.attrs else []
     specs = []
@@ -64,7 +67,7 @@ def lens_specs(
         rank = [f"rank {data['top'].values[top]}"] if data["top"].values[top] else []
         title = f"{lens}: {', '.join([*facts, *describe(data), *rank])}"
         z, colours = _colours(value, colour[..., top])
-        specs.append(heatmap(grid, title, z, hover, tokens[..., top], colours))
+        specs.append(heatmap(grid, title, z, hover, None if tokens is None else tokens[..., top], colours))
     return specs
 
 
@@ -73,9 +76,12 @@ def _hover(grid: Grid, value: str) -> list[list[str]]:
     hover = "<b>" + places(grid) + "</b>"
     if "input_str_token" in data.coords and data["input_str_token"].dims:
         hover = hover + "<br>input: " + style.token_markup(grid.values(data["input_str_token"]))
-    if "top" not in data[value].dims:
-        shown = numbers(grid.values(data[value]), ".0f" if value == "target_rank" else ".4g")
+    has_tokens = {"str_token", "probability"} <= set(data)
+    if "top" not in data[value].dims or not has_tokens:
+        shown = numbers(grid.values(data[value].isel(top=0, missing_dims="ignore")), ".6g")
         hover = hover + f"<br>{style.as_text(value.replace('_', ' '))}: " + shown
+    if not has_tokens:
+        return hover.tolist()
     best = data.isel(top=slice(_MOST_IN_HOVER))
     cut = grid._replace(data=best)
     lines = (

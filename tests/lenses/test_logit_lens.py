@@ -171,3 +171,15 @@ def test_arrays_that_cannot_be_read_are_refused(x, cache):
     ]:
         with pytest.raises(ValueError, match=message):
             es.logit_lens(array, cache)
+
+
+def test_next_tokens_of_other_prompts_are_refused(x, cache):
+    other = es.record(tiny.shared(), tiny.prompts(8, 2, 13))
+    with pytest.raises(ValueError, match="made for other prompts"):
+        es.logit_lens(x, cache, targets=es.next_tokens(other))
+
+
+def test_masked_targets_leave_their_rows_without_one(x, cache):
+    targets = es.next_tokens(cache)
+    expected = es.logit_lens(x, cache, targets=targets).target_rank.where(x.position > 1)
+    xr.testing.assert_equal(es.logit_lens(x, cache, targets=targets.where(x.position > 1)).target_rank, expected)

@@ -43,3 +43,11 @@ def test_one_dimension_or_none(cache, selection, shape):
 def test_bad_options_are_named(cache, options):
     with pytest.raises(ValueError, match=str(next(iter(options.values())))):
         es.plot_lens(read(cache), **options)
+
+
+def test_masked_and_averaged_results_can_be_drawn(cache):
+    result = read(cache).sel(prompt=[0, 2], position=slice(7))
+    masked = result.where(result.probability > result.probability.sel(top=0).median()).sel(prompt=0)
+    (grid,) = es.plot_lens(masked).data
+    assert np.isnan(grid.z).any() and np.array_equal(np.isnan(grid.z), grid.text == "")
+    np.testing.assert_array_equal(es.plot_lens(result.mean("prompt"), value="kl").data[0].z, result.kl.mean("prompt"))
