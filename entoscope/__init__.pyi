@@ -17,4 +17,15 @@ from .lenses.translator_files import save_translators as save_translators
 from .lenses.translators import load_translators as load_translators
 from .plots.lens import plot_lens as plot_lens
 from .plots.page import save_html as save_html
+from .runs.config import LensConfig as LensConfig
+from .runs.config import LensInput as LensInput
+from .runs.config import LensMethodConfig as LensMethodConfig
+from .runs.config import ParameterLensConfig as ParameterLensConfig
+from .runs.config import TunedLensConfig as TunedLensConfig
+from .runs.files import load_configs as load_configs
+from .runs.lens import Lens as Lens
+from .runs.locator import Filter as Filter
+from .runs.locator import ModelLocatorConfig as ModelLocatorConfig
+from .runs.values import ModelAxis as ModelAxis
+from .runs.values import ModelLayerLocation as ModelLayerLocation
 from .sites import SITES as SITES

@@ -1,0 +1,47 @@
+"""Running the entries of a config file."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from entoscope.cache.store.reading import open_cache
+from entoscope.kernels.devices import Device
+from entoscope.plumbing import summarise
+from entoscope.runs.files import read_entries
+from entoscope.runs.lens import Lens
+
+
+def run_file(
+    path: Path, name: str | None, out: Path, origin: dict[str, str], prepend_bos: bool | None, device: Device
+) -> None:
+    """Run one entry or all into `out/<name>/`. `origin`, a `model` or a `cache`, overrides the entries' own."""
+    entries = read_entries(path)
+    if name is not None and name not in entries:
+        raise ValueError(f"{path} has no entry {name!r}. Choose among {summarise(entries)}.")
+    runs = {}
+    for key, entry in entries.items() if name is None else [(name, entries[name])]:
+        source, run = origin or entry.origin, entry.input
+        run = run if prepend_bos is None else dataclasses.replace(run, prepend_bos=prepend_bos)
+        with _naming(key):  # every entry is checked before any runs
+            lens = Lens(
+                open_cache(source["cache"]) if "cache" in source else source.get("model", "gpt2"), device=device
+            )
+            found = lens.plan(run).fingerprint
+            if source.get("fingerprint", found) != found:
+                raise ValueError(
+                    "The run was made on other weights than these, such as an edited model or one in compatibility "
+                    "mode. Give --model or --cache to run it on these all the same."
+                )
+        runs[key] = lens, run
+    for key, (lens, run) in runs.items():
+        with _naming(key):
+            lens.apply(run, out / key)
+
+
+@contextlib.contextmanager
+def _naming(entry: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Entry {entry!r}: {error}") from error

@@ -1,0 +1,139 @@
+"""Config files: a YAML or JSON mapping from names to runs."""
+
+import dataclasses
+import difflib
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from entoscope.runs.config import LensConfig, LensInput, ParameterLensConfig, TunedLensConfig
+from entoscope.runs.locator import ModelLocatorConfig
+from entoscope.runs.values import tidy_keys
+from entoscope.text.files import read_lines
+
+MOST_BYTES = 1_000_000
+MOST_VALUES = 1_000_000
+
+_INPUT_KEYS, _ORIGIN_KEYS = ("prompt", "prepend_bos"), ("model", "cache", "fingerprint")
+_CLASSES = (LensConfig, ModelLocatorConfig, TunedLensConfig, ParameterLensConfig)
+_KEYS = [*_INPUT_KEYS, *_ORIGIN_KEYS, *(field.name for kind in _CLASSES for field in dataclasses.fields(kind))]
+
+
+class Entry(NamedTuple):
+    """A run, with the `model`, `cache` and `fingerprint` that its entry names."""
+
+    input: LensInput
+    origin: dict[str, str]
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves every scalar but null as the text that was typed, so that `prompt: 1.50` and `prompt: no` survive."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def load_configs(path: str | Path) -> dict[str, LensInput]:
+    """The runs in a config file, by name."""
+    return {name: entry.input for name, entry in read_entries(Path(path)).items()}
+
+
+def read_entries(path: Path) -> dict[str, Entry]:
+    if (size := path.stat().st_size) > MOST_BYTES:
+        raise ValueError(f"{path} has {size:,} bytes, and a config file may have 1 MB. Split it, or use ranges.")
+    try:
+        content = _parse("".join(read_lines(path)), path)
+    except (yaml.YAMLError, json.JSONDecodeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = f"{getattr(error, 'problem', '')} in line {mark.line + 1}" if mark else error
+        raise ValueError(f"{path} cannot be parsed: {cause}. Indent with spaces, and quote the prompt.") from error
+    except RecursionError as error:
+        raise ValueError(f"{path} nests without end, or far too deeply. Remove any alias to itself.") from error
+    if not isinstance(content, Mapping) or not content:
+        raise ValueError(f"{path} holds no runs. Write a name, and under it a prompt, method and source.")
+    return {_checked_name(name): _entry(name, fields) for name, fields in content.items()}
+
+
+def _parse(text: str, path: Path) -> Any:
+    if path.suffix.lower() == ".json":
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    loader = _TextLoader(text)
+    root = loader.get_single_node()
+    if root and _expanded_size(root, {}) > MOST_VALUES:
+        raise ValueError(f"{path} expands through its aliases to over {MOST_VALUES:,} values. Use fewer aliases.")
+    return root and loader.construct_document(root)
+
+
+def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
+    """How many values `node` stands for, found without expanding it."""
+    if id(node) not in known:
+        children = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if isinstance(node, yaml.MappingNode):
+            _without_repeats([(key.value, value) for key, value in children if isinstance(key, yaml.ScalarNode)])
+            children = [child for pair in children for child in pair]
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"The key {key!r} appears twice in one mapping, and one would be lost. Keep one.")
+        mapping[key] = value
+    return mapping
+
+
+def _is_folder_name(name: Any) -> bool:
+    return isinstance(name, str) and name.isprintable() and bool(re.fullmatch(r"(?![. ]*$)[^/\\:]{1,200}", name))
+
+
+def _checked_name(name: Any) -> str:
+    if not _is_folder_name(name):
+        raise ValueError(f"The entry name {name!r} cannot be a folder's name. Leave out slashes, colons and '..'.")
+    return name
+
+
+def _entry(name: str, fields: Any) -> Entry:
+    if not isinstance(fields, Mapping):
+        raise ValueError(f"Entry {name!r} is not a run. Under each name, indent a prompt, method and source.")
+    try:
+        fields = tidy_keys(fields)
+        config = {key: value for key, value in fields.items() if key not in (*_INPUT_KEYS, *_ORIGIN_KEYS)}
+        run = {key: fields[key] for key in _INPUT_KEYS if key in fields} | {"config": config}
+        origin = TypeAdapter(dict[str, str]).validate_python({k: fields[k] for k in _ORIGIN_KEYS if fields.get(k)})
+        return Entry(TypeAdapter(LensInput).validate_python(run), origin)
+    except ValidationError as error:
+        raise ValueError(f"Entry {name!r}: {'; '.join(map(_explain, error.errors()[:3]))}.") from error
+    except RecursionError as error:
+        raise ValueError(f"Entry {name!r} nests far too deeply. Simplify its filter.") from error
+    except ValueError as error:
+        raise ValueError(f"Entry {name!r}: {error}.") from error
+
+
+def _explain(error: Any) -> str:
+    where = ".".join(str(part) for part in error["loc"] if part not in ("config", "[key]"))
+    if error["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
+        near = [key for key in difflib.get_close_matches(str(error["loc"][-1]), _KEYS) if key != error["loc"][-1]]
+        return f"the key {where!r} is unknown here" + (f" (did you mean {near[0]!r}?)" if near else ", so remove it")
+    if error["type"] == "missing":
+        return f"the key {where!r} is missing"
+    if error["type"] == "value_error":
+        return (f"in {where}, " if where else "") + str(error["ctx"]["error"]).rstrip(".")
+    return f"{where} is {str(error['input'])[:60]!r}. {error['msg']}"
+
+
+def as_entry(name: str, run: LensInput, origin: Mapping[str, str]) -> dict[str, Any]:
+    """The content of a config file that repeats `run` from any working directory."""
+    fields = TypeAdapter(LensInput).dump_python(run, mode="json", exclude_none=True)
+    config = fields.pop("config")
+    if (translators := config["method"].get("translators")) and Path(translators).exists():
+        config["method"]["translators"] = str(Path(translators).resolve())
+    return {name if _is_folder_name(name) else "run": fields | config | dict(origin)}
