@@ -1,5 +1,6 @@
 """The `entoscope` command. Heavy libraries load inside each command, so that `--help` is quick."""
 
+import io
 import os
 import re
 import sys
@@ -191,6 +192,8 @@ def main(arguments: list[str] | None = None) -> int:
     """Run a command. A user's mistake is one line on standard error."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has every token
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         return app(arguments or ["--help"], prog_name="entoscope", standalone_mode=False) or 0

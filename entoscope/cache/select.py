@@ -147,7 +147,7 @@ def _select_axes(
     for axis, selector in chosen.items():
         if axis not in node.sizes:
             if selector is not None:
-                raise ValueError(f"Site {site.name!r} has no {axis} axis. Leave {axis}={selector!r} out.")
+                raise ValueError(f"Site {site.name!r} has no {axis} axis. Leave that selection out.")
         elif axis == "layer":
             held = node.variables["layer"].values
             labels[axis] = held if selector is None else selectors.resolve(axis, selector, cache.attrs["n_layers"])
@@ -165,6 +165,8 @@ def _label(
     coords = {"site": layout.scalar(site.name), "model": layout.scalar(cache.attrs["fingerprint"]), **labels}
     if per_query_head and site.shared_heads:
         coords["per_query_head"] = np.array(True)
+    # Arithmetic drops a coordinate that conflicts and then takes the next operand's, but it unites attributes.
+    x.attrs = {f"from_{site.name}": 1}
     return x.isel({axis: 0 for axis, values in labels.items() if not values.ndim}).assign_coords(coords)
 
 

@@ -8,10 +8,10 @@ import xarray as xr
 
 from entoscope.cache import layout, selectors
 from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
-from entoscope.sites import Site, find_site, require_readable
+from entoscope.sites import SITES, Site, find_site, require_readable
 
 
-def site_of(x: Any, cache: xr.DataTree) -> Site:
+def site_of(x: Any, cache: xr.DataTree, *, tuned: bool = False) -> Site:
     """The site that `x` came from, which must be in this cache's model."""
     _require_array(x)
     labels = {name: set(x[name].values.ravel().tolist()) if name in x.coords else () for name in ("site", "model")}
@@ -26,7 +26,14 @@ def site_of(x: Any, cache: xr.DataTree) -> Site:
             f"This array comes from another model than this cache's ({cache.attrs['model']!r}). Pass its own cache, "
             "or use readout to read it through this model on purpose."
         )
-    return find_site(*labels["site"])
+    site = find_site(*labels["site"])
+    mixed = [source for name, source in SITES.items() if f"from_{name}" in x.attrs]
+    if len({(source.through, source.tuned, source.state_offset) if tuned else source.through for source in mixed}) > 1:
+        raise ValueError(
+            f"This array mixes {', '.join(source.name for source in mixed)}, which are not read alike, so its label "
+            f"{site.name!r} would mislead. Take each through to_residual (and translate), add those, and use readout."
+        )
+    return site
 
 
 def _require_array(x: Any) -> None:

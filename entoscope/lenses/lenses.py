@@ -72,7 +72,7 @@ def tuned_lens(
     other arguments are `logit_lens`'s.
     """
     cache = plain(cache)
-    site = site_of(x, cache)
+    site = site_of(x, cache, tuned=True)
     require_readable(site, "tuned_lens")
     x, summing = checked_activations(x, cache, site, sum_over, groups)
     route = Route(site.name, translators=translators_for_site(translators, cache, x, site))

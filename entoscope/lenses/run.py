@@ -33,7 +33,7 @@ def read_vocabulary(
 
 
 def read_vectors(x: xr.DataArray, cache: xr.DataTree, route: Route, summing: Summing, device: Device) -> xr.DataArray:
-    return _run(x, cache, Job(route, summing, None, device))["vectors"].rename(x.name)
+    return _run(x, cache, Job(route, summing, None, device))["vectors"].rename(x.name).assign_attrs(x.attrs)
 
 
 def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
@@ -51,5 +51,5 @@ def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
 def _checked_mask(where: xr.DataArray, x: xr.DataArray, summing: Summing) -> xr.Variable:
     free = [dim for dim in summing.sizes(x) if dim not in summing.parts]
     if not isinstance(where, xr.DataArray) or where.dtype != bool or not set(where.dims) <= set(free):
-        raise ValueError(f"where must be a boolean DataArray over some of {free}, labelled as the array is.")
+        raise ValueError(f"where must be a boolean DataArray over some of {free}, such as x['head'] == 3.")
     return xr.align(x, where, join="left", fill_value=False, copy=False)[1].variable.compute()

@@ -39,7 +39,7 @@ def translate(
 ) -> xr.DataArray:
     """Move the result of `to_residual` into the last layer's basis, by the tuned lens's rules for its site."""
     cache = plain(cache)
-    site = site_of(vectors, cache)
+    site = site_of(vectors, cache, tuned=True)
     require_readable(site, "tuned_lens")
     x, summing = checked_vectors(vectors, cache)
     route = Route(site.name, translators=translators_for_site(translators, cache, x, site))

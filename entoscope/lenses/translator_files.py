@@ -31,7 +31,7 @@ def checked_dataset(translators: Any) -> xr.Dataset:
     if dims.get("weight") != set(WEIGHT_DIMS) or dims.get("bias") != set(BIAS_DIMS):
         raise ValueError(
             f"This {type(translators).__name__} is not a set of translators. Give a Dataset with weight over "
-            f"{WEIGHT_DIMS} and bias over {BIAS_DIMS}, a folder or a hub id."
+            f"{WEIGHT_DIMS} and bias over {BIAS_DIMS}, as load_translators returns."
         )
     return translators.transpose(*WEIGHT_DIMS, ...).assign_coords(state=translators["state"].values)
 
@@ -149,7 +149,7 @@ def _read_published(folder: Path) -> xr.Dataset:
         attrs = {
             "base_model_name_or_path": str(config.get("base_model_name_or_path") or ""),
             "base_model_revision": str(config.get("base_model_revision") or ""),
-            "num_hidden_layers": int(config.get("num_hidden_layers") or len(states)),
+            "num_hidden_layers": max(int(config.get("num_hidden_layers") or 0), states[-1] + 1),
             "compatibility_mode": bool(config.get("compatibility_mode")),
         }
         return translator_dataset(weight.numpy(), bias.numpy(), states, attrs)

@@ -48,11 +48,14 @@ def load_configs(path: str | Path) -> dict[str, LensInput]:
 def read_entries(path: Path) -> dict[str, Entry]:
     if (size := path.stat().st_size) > MOST_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, and a config file may have 1 MB. Split it, or use ranges.")
+    lines = list(read_lines(path))
     try:
-        content = _parse("".join(read_lines(path)), path)
+        content = _parse("".join(lines), path)
     except (yaml.YAMLError, json.JSONDecodeError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = f"{getattr(error, 'problem', '')} in line {mark.line + 1}" if mark else error
+        if any("\xa0" in line for line in lines):
+            cause = f"{cause}; it has no-break spaces, which YAML takes for letters"
         raise ValueError(f"{path} cannot be parsed: {cause}. Indent with spaces, and quote the prompt.") from error
     except RecursionError as error:
         raise ValueError(f"{path} nests without end, or far too deeply. Remove any alias to itself.") from error

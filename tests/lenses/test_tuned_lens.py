@@ -125,3 +125,13 @@ def test_the_hub_is_asked_by_name_on_first_use_only(tmp_path, monkeypatch):
             es.load_translators(None, caches[1])
         with pytest.raises(ValueError, match="No translators are published for 'unknown'.*entoscope fit"):
             es.load_translators(None, caches[2])
+
+
+def test_a_sum_of_sites_is_not_taken_for_its_last_term(llama, tensors, tmp_path):
+    pre, attn, mlp, post = (es.activations(llama, site) for site in ("resid.pre", "attn.out", "mlp.out", "resid.post"))
+    assert_close(es.logit_lens(pre + attn + mlp, llama).logit, es.logit_lens(post, llama).logit)
+    for mixed in (pre + attn + mlp, attn + mlp + pre):
+        with pytest.raises(ValueError, match="mixes resid.pre, attn.out, mlp.out"):
+            es.tuned_lens(mixed, llama, tmp_path / "lens")
+    with pytest.raises(ValueError, match="mixes"):
+        es.translate(sum(es.to_residual(x, llama) for x in (pre, attn, mlp)), llama, tmp_path / "lens")
