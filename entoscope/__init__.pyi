@@ -6,6 +6,8 @@ from .cache.select import weights as weights
 from .cache.store.location import StoreError as StoreError
 from .cache.store.reading import open_cache as open_cache
 from .cache.store.transaction import save_cache as save_cache
+from .lenses.evaluation import evaluate_lenses as evaluate_lenses
+from .lenses.fitting import fit_translators as fit_translators
 from .lenses.lenses import logit_lens as logit_lens
 from .lenses.lenses import parameter_lens as parameter_lens
 from .lenses.lenses import tuned_lens as tuned_lens
@@ -15,6 +17,7 @@ from .lenses.stages import translate as translate
 from .lenses.stages import unembed as unembed
 from .lenses.translator_files import save_translators as save_translators
 from .lenses.translators import load_translators as load_translators
+from .plots.evaluation import plot_evaluation as plot_evaluation
 from .plots.lens import plot_lens as plot_lens
 from .plots.page import save_html as save_html
 from .runs.config import LensConfig as LensConfig

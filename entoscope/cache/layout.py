@@ -71,7 +71,9 @@ def vocabulary_node(tokenizer_json: bytes | None = None, labels: Sequence[str] |
 def vocabulary_of(cache: xr.DataTree) -> Vocabulary:
     node = cache["vocabulary"]
     if "tokenizer_json" in node.variables:
-        return vocabulary_from_json(array(node, "tokenizer_json").tobytes())
+        data = array(node, "tokenizer_json")
+        # A recorded cache still has the bytes object, which remembers its hash.
+        return vocabulary_from_json(data.base if isinstance(data.base, bytes) else data.tobytes())
     return Vocabulary(json.loads(array(node, "labels_json").tobytes()) if "labels_json" in node.variables else ())
 
 

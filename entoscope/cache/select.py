@@ -57,14 +57,13 @@ def activations(
         labels["key_position"] = np.arange(lengths.max())
     else:
         view = PaddedView(handle, row.name, rows, picks)
-    x = xr.DataArray(view.variable(), name=row.name)
-    if "position" not in coords["position"].dims:
-        x = x.isel(position=0)
-    x = _label(x.assign_coords(coords), source, row, labels, per_query_head)
+    coords["run"] = xr.Variable((), layout.scalar(source.attrs["run"]))
     if row.space is None:
         keys = _token_coords(source, tokens, coords["prompt"].values, labels["key_position"])[0]["input_str_token"]
-        x = x.assign_coords(key_str_token=(("prompt", "key_position"), keys.values))
-    x = x.assign_coords(run=layout.scalar(source.attrs["run"])).isel({} if prompts.ndim else {"prompt": 0})
+        coords["key_str_token"] = xr.Variable(("prompt", "key_position"), keys.values)
+    variable = view.variable() if "position" in coords["position"].dims else view.variable().isel(position=0)
+    x = _labelled(variable, source, row, coords | labels, per_query_head)
+    x = x if prompts.ndim else x.isel(prompt=0)
     return x.load() if not handle.is_stored and cache is source and x.nbytes <= _LOAD_UP_TO else chunk_like(x, cache)
 
 
@@ -84,7 +83,7 @@ def weights(
     labels, picks = _select_axes(source, node, row, per_query_head, layer=layer, head=head, neuron=neuron)
     variable = node.variables["weight"].isel({dim: as_slice(indices) for dim, indices in picks.items()})
     variable.encoding = {}
-    return chunk_like(_label(xr.DataArray(variable, name=row.name), source, row, labels, per_query_head), cache)
+    return chunk_like(_labelled(variable, source, row, labels, per_query_head), cache)
 
 
 def next_tokens(cache: xr.DataTree) -> xr.DataArray:
@@ -159,15 +158,16 @@ def _select_axes(
     return labels, {axis: np.atleast_1d(places) for axis, places in picks.items()}
 
 
-def _label(
-    x: xr.DataArray, cache: xr.DataTree, site: Site, labels: dict[str, np.ndarray], per_query_head: bool
+def _labelled(
+    variable: xr.Variable, cache: xr.DataTree, site: Site, coords: dict[str, Any], per_query_head: bool
 ) -> xr.DataArray:
-    coords = {"site": layout.scalar(site.name), "model": layout.scalar(cache.attrs["fingerprint"]), **labels}
+    """An axis that was selected by an int is dropped."""
+    dropped = {axis: 0 for axis in ("layer", "head", "neuron") if axis in coords and not coords[axis].ndim}
+    coords = coords | {"site": layout.scalar(site.name), "model": layout.scalar(cache.attrs["fingerprint"])}
     if per_query_head and site.shared_heads:
         coords["per_query_head"] = np.array(True)
     # Arithmetic drops a coordinate that conflicts and then takes the next operand's, but it unites attributes.
-    x.attrs = {f"from_{site.name}": 1}
-    return x.isel({axis: 0 for axis, values in labels.items() if not values.ndim}).assign_coords(coords)
+    return xr.DataArray(variable.isel(dropped), coords, name=site.name, attrs={f"from_{site.name}": 1})
 
 
 def _token_coords(

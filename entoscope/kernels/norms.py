@@ -31,6 +31,14 @@ class Norm(NamedTuple):
         # An overflow would otherwise scale the row to zero, and it would read as the bias's tokens.
         return torch.where(variance.isfinite(), torch.rsqrt(variance + self.eps), torch.nan)
 
+    def pull_back(
+        self, x: Float[Tensor, "*batch d_model"], gradient: Float[Tensor, "*batch d_model"]
+    ) -> Float[Tensor, "*batch d_model"]:
+        """A gradient by this norm's output at `x`, as a gradient by `x`."""
+        inverse_scale, gradient = self.inverse_scale(x), gradient * self.gain
+        unit = self.centred(x) * inverse_scale
+        return self.centred(gradient - unit * reduce(gradient * unit, "... d_model -> ... 1", "mean")) * inverse_scale
+
     def __call__(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         return torch.addcmul(self.bias, self.linear_part(x), self.inverse_scale(x))
 

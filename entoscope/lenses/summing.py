@@ -52,7 +52,7 @@ def choose_summing(
     summed = [sum_over] if isinstance(sum_over, str) else list(sum_over or ())
     for dim in (*summed, *groups):
         if dim not in AXES:
-            raise ValueError(f"A lens cannot sum over {dim!r}. Name 'head' or 'neuron', or sum what to_residual gives and use readout.")
+            raise ValueError(f"A lens cannot sum over {dim!r}. Name 'head' or 'neuron', or sum after to_residual.")
         if dim not in x.dims:
             raise ValueError(f"This array has no {dim} dimension to sum over, only {x.dims}. Leave {dim!r} out.")
         if dim in summed and dim in groups:

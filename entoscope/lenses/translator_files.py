@@ -63,15 +63,15 @@ def save_translators(translators: xr.Dataset, folder: str | os.PathLike[str]) ->
 
 def require_translator_folder(folder: Path) -> None:
     """A model's folder has a config.json too, which must not be lost."""
-    if folder.is_file():
-        raise FileExistsError(f"{folder} is a file, and translators are a folder. Choose another path.")
+    if file := next((path for path in (folder, *folder.parents) if path.is_file()), None):
+        raise FileExistsError(f"{file} is a file, and translators are a folder. Choose another path.")
     config = folder / "config.json"
     if config.exists() and not ((folder / "params.pt").exists() and b"base_model_name" in config.read_bytes()):
         raise FileExistsError(f"{config} belongs to something other than translators. Choose another folder.")
 
 
 def read_translators(source: str | os.PathLike[str]) -> xr.Dataset:
-    """From a folder, or else from the hub space."""
+    """From a folder or a Jacobian lens file, or else from the hub space."""
     path = Path(source).expanduser()
     if not path.exists():
         if not isinstance(source, str) or not is_hub_id(source):
@@ -114,7 +114,7 @@ def download(name: str) -> Path:
 
 @functools.lru_cache(maxsize=2)
 def _read(path: Path, stamps: tuple[Any, ...]) -> xr.Dataset:
-    translators = _read_published(path)
+    translators = _read_jacobians(path) if path.is_file() else _read_published(path)
     for name in ("weight", "bias"):
         if not np.isfinite(translators[name].values).all():
             raise ValueError(f"The translators in {path} have a {name} that is not finite. Fit or fetch them again.")
@@ -130,9 +130,22 @@ def _load_tensors(path: Path) -> dict[Any, Any]:
     return content if isinstance(content, dict) else {}
 
 
+def _read_jacobians(path: Path) -> xr.Dataset:
+    """TransformerLens's Jacobian lens. Its matrix for layer l multiplies that layer's output, which is state l + 1."""
+    content = _load_tensors(path)
+    try:
+        layers = sorted(content["J"], key=int)
+        jacobians = torch.stack([content["J"][layer] for layer in layers]).detach().float()
+        weight = (jacobians - torch.eye(jacobians.shape[-1])).numpy()
+        metadata = dict(content.get("metadata") or {})
+        attrs = {"base_model_name_or_path": str(metadata.get("model_name") or ""), "lens_type": "jacobian"}
+        attrs |= {key: metadata[key] for key in ("target_layer",) if key in metadata}
+        return translator_dataset(weight, np.zeros_like(weight[..., 0]), [int(layer) + 1 for layer in layers], attrs)
+    except (RuntimeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a Jacobian lens as JacobianLens.save writes it. {_FORMAT}") from error
+
+
 def _read_published(folder: Path) -> xr.Dataset:
-    if folder.is_file():
-        raise ValueError(f"{folder} is a file. {_FORMAT}")
     try:
         config = dict(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")))
     except (ValueError, TypeError) as error:

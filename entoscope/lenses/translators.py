@@ -20,8 +20,8 @@ Translators = xr.Dataset | str | os.PathLike[str] | None
 def load_translators(source: Translators, cache: xr.DataTree) -> xr.Dataset:
     """Translators for this cache's model: `weight` over `(state, d_out, d_model)` and `bias` over `(state, d_out)`.
 
-    `source` is a folder, an id on the tuned-lens hub space, or a Dataset to check. None looks up the tokenizer's
-    name, or else the model's, and refuses translators that were made for another model.
+    `source` is a folder, a Jacobian lens file, an id on the tuned-lens hub space, or a Dataset to check. None looks
+    up the tokenizer's name, or else the model's, and refuses translators made for another model.
     """
     require_cache(cache)
     return translators_for(source, cache.attrs)
@@ -34,11 +34,19 @@ def translators_for(source: Translators, model: Mapping[Any, Any]) -> xr.Dataset
     else:
         translators = read_translators(source) if isinstance(source, str | os.PathLike) else checked_dataset(source)
     sizes = translators.sizes
-    depth = translators.attrs.get("num_hidden_layers", sizes["state"])
+    least = int(translators["state"].max()) + 1
+    # A Jacobian lens does not say how deep its model is, and need not cover every state.
+    is_jacobian = translators.attrs.get("lens_type") == "jacobian"
+    depth = translators.attrs.get("num_hidden_layers", max(least, model["n_layers"]) if is_jacobian else least)
     if (sizes["d_out"], sizes["d_model"], depth) != (model["d_model"], model["d_model"], model["n_layers"]):
         raise ValueError(
             f"These translators have width {sizes['d_model']} and depth {depth}, and {model['model']!r} has width "
             f"{model['d_model']} and depth {model['n_layers']}. Use translators made for this model."
+        )
+    if translators.attrs.get("target_layer", depth - 1) != depth - 1:
+        raise ValueError(
+            f"This Jacobian lens leads to layer {translators.attrs['target_layer']}, and the last layer of "
+            f"{model['model']!r} is {depth - 1}. Use one that was fitted to this model's last layer."
         )
     if bool(translators.attrs.get("compatibility_mode")) != model["compatibility_mode"]:
         made, run = ("outside", "in") if model["compatibility_mode"] else ("in", "outside")
@@ -46,7 +54,7 @@ def translators_for(source: Translators, model: Mapping[Any, Any]) -> xr.Dataset
             f"These translators were made {made} compatibility mode, and this model was run {run} it, which changes "
             f"the residual stream. Record the model {made} that mode, or fit translators {run} it."
         )
-    return translators
+    return translators.assign_attrs(num_hidden_layers=depth)
 
 
 def _look_up(model: Mapping[Any, Any]) -> xr.Dataset:

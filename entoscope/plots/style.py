@@ -14,6 +14,7 @@ Spec = dict[str, Any]  # a figure as plain data, which is far cheaper to build t
 
 MOST_LABELS = 600
 LONGEST_LABEL = 14
+_LINE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's
 
 
 def as_text(text: object) -> str:
@@ -59,6 +60,20 @@ def layout(title: str, **settings: Any) -> Spec:
 
 def axis(title: str, **settings: Any) -> Spec:
     return {"title": {"text": as_text(title)}, "automargin": True, "zeroline": False, "gridcolor": "#e6e6e6"} | settings
+
+
+def index_axis(title: str, count: int) -> Spec:
+    """Ticks at whole numbers alone."""
+    return axis(title, dtick=1 + count // 25, tick0=0)
+
+
+def line(name: str, x: Any, y: Any, number: int) -> Spec:
+    colour, dash = (
+        _LINE_COLOURS[number % len(_LINE_COLOURS)],
+        ("solid", "dash", "dot")[number // len(_LINE_COLOURS) % 3],
+    )
+    look = {"mode": "lines+markers", "line": {"color": colour, "dash": dash}, "yhoverformat": ".4~g"}
+    return {"type": "scatter", "name": as_text(name), "x": x, "y": y} | look
 
 
 def figure(spec: Spec) -> "Figure":

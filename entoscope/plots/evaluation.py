@@ -1,0 +1,34 @@
+"""Lenses compared, state by state."""
+
+from typing import TYPE_CHECKING
+
+import xarray as xr
+
+from entoscope.plots import style
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_TITLES = {
+    "kl": "KL from the final prediction (nats)",
+    "cross_entropy": "cross-entropy (nats)",
+    "top1": "agreement with the final best token",
+}
+
+
+def plot_evaluation(scores: xr.Dataset, *, value: str = "kl") -> "Figure":
+    """A line for each lens in the result of `evaluate_lenses` or `fit_translators`."""
+    if value not in _TITLES or not isinstance(scores, xr.Dataset) or value not in scores:
+        raise ValueError(
+            f"There is no {value!r} to draw. Pass the result of evaluate_lenses, and one of {list(_TITLES)}."
+        )
+    values = scores[value] if "lens" in scores[value].dims else scores[value].expand_dims("lens")
+    lines = [
+        style.line(str(line["lens"].item()), line["state"].values, line.values, i)
+        for i, line in enumerate(values.transpose("lens", "state"))
+    ]
+    name = scores.attrs.get("model_name") or scores.attrs.get("base_model_name_or_path", "")
+    scale = {"range": [0, 1]} if value == "top1" else {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
+    axes = {"xaxis": style.index_axis("state", scores.sizes["state"]), "yaxis": style.axis(_TITLES[value], **scale)}
+    layout = style.layout(f"Lenses on {name}", hovermode="x unified", showlegend=True, height=420, **axes)
+    return style.figure({"data": lines, "layout": layout})
