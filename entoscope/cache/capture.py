@@ -80,7 +80,7 @@ class Recorder:
             for row, span in zip(kept, spans, strict=True):
                 row[: span.stop - span.start] = self.tokens.kept[span]
             sinks = [sink for c in self.captures for sink in self._sinks(c, arrays[c.path], prompts, first, kept)]
-            with self.model.lock:
+            with self.model.running():
                 run(self.model.bridge, ids, sinks, logits=False)
             advance(int(self.tokens.lengths[prompts].sum()))
         return arrays

@@ -37,10 +37,12 @@ def linear(
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel()
     if not (plain and x.ndim > 1 and _has_onednn()):
         return functional.linear(x, weight, bias)
-    if not (weight.is_contiguous() or weight.T.is_contiguous()):
-        # Other strides take oneDNN's slow reference path. Copy in the order that the numbers lie in.
-        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
-    return _onednn_linear(x, weight, bias if bias is None else bias.contiguous())
+    return _onednn_linear(x, dense(weight), bias if bias is None else bias.contiguous())
+
+
+def dense(weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "d_out d_in"]:
+    """`weight` with no gaps in memory, which would send oneDNN down its slow reference path."""
+    return weight.T.contiguous().T if weight.stride(0) == 1 and weight.stride(1) != 1 else weight.contiguous()
 
 
 class Matrix:

@@ -9,10 +9,10 @@ from entoscope.model.wrapping import all_modules
 from entoscope.plumbing import digest
 
 
-def fingerprint(model: nn.Module) -> str:
-    """A hash of the parameters' values that does not depend on their names or device."""
+def fingerprint(model: nn.Module, *others: Tensor) -> str:
+    """A hash of the parameters' values, and these others', that does not depend on their names or device."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return digest(*sorted(set(pool.map(_exact_hash, _parameters(all_modules(model))))))
+        return digest(*sorted(set(pool.map(_exact_hash, [*_parameters(all_modules(model)), *others]))))
 
 
 def state_of(model: nn.Module, *, hooks: bool = True) -> str:
@@ -22,6 +22,10 @@ def state_of(model: nn.Module, *, hooks: bool = True) -> str:
     """
     modules = all_modules(model)
     parameters, threads = _parameters(modules), torch.get_num_threads()
+    # A bridge keeps the unembedding's bias in a buffer.
+    parameters += [
+        b for m in modules for b in m._buffers.values() if b is not None and b.is_floating_point() and b.numel()
+    ]
     structure = [(id(m), *m._forward_hooks, *m._forward_pre_hooks) for m in modules] if hooks else []
     places = [(p.data_ptr(), p.dtype, p.stride()) for p in parameters]
     pieces = [piece for span in _memory(parameters) for piece in span.split(2**22)]

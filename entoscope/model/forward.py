@@ -4,15 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
 from jaxtyping import Int
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from entoscope.kernels.product import linear
 from entoscope.model.parameters import residual_multiplier
-from entoscope.model.wrapping import Bridge, all_modules
+from entoscope.model.wrapping import Bridge
 from entoscope.sites import SITES
 
 Place = tuple[str, int]  # a site and a layer
@@ -32,7 +28,7 @@ def hook_point(hooks: Mapping[str, Any], place: Place) -> Any:
 def run(bridge: Bridge, tokens: Int[Tensor, "batch position"], sinks: list[tuple[Place, Sink]], *, logits: bool) -> Any:
     """Run `tokens`, calling each sink with its place's activation: `[batch, position, ...]`, or an attention pattern.
 
-    The unembedding is skipped unless `logits` is set.
+    Call it within `LiveModel.running`. The unembedding is skipped unless `logits` is set.
     """
     hooks, multiplier = bridge.hook_dict, residual_multiplier(bridge)
 
@@ -50,7 +46,6 @@ def run(bridge: Bridge, tokens: Int[Tensor, "batch position"], sinks: list[tuple
     with contextlib.ExitStack() as stack:
         for place, sink in sinks:
             stack.callback(_detach, *attach(place, sink))
-        stack.enter_context(inference(bridge))
         stop = None if logits else len(bridge.blocks)
         return bridge(tokens.to(bridge.W_E.device), stop_at_layer=stop, use_cache=False)
 
@@ -58,20 +53,6 @@ def run(bridge: Bridge, tokens: Int[Tensor, "batch position"], sinks: list[tuple
 def _detach(point: Any, handle: Any) -> None:
     handle.hook.remove()
     point.fwd_hooks.remove(handle)
-
-
-@contextlib.contextmanager
-def inference(bridge: Bridge) -> Iterator[None]:
-    """No dropout and no gradients, with each module's mode put back afterwards."""
-    training = [module for module in all_modules(bridge, bridge.original_model) if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad(), _FastProducts() if bridge.W_E.is_cpu else contextlib.nullcontext():
-            yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def is_user_hook(handle: Any) -> bool:
@@ -91,15 +72,3 @@ def without_user_hooks(bridge: Bridge) -> Iterator[None]:
     finally:
         for point, *hooks in saved:
             point._forward_hooks, point.fwd_hooks = hooks
-
-
-class _FastProducts(TorchFunctionMode):
-    """Sends the model's linear layers through the kernel's product, without touching its modules."""
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if not kwargs and not types and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
-            if func is functional.linear:
-                return linear(*args)
-            if func is torch.addmm and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
-                return linear(args[1], args[2].T, args[0])
-        return func(*args, **kwargs or {})

@@ -1,10 +1,12 @@
 """A model that is ready to record: wrapped, checked and fingerprinted once, and again only if it changes."""
 
+import contextlib
 import functools
+import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from entoscope.kernels.devices import Device, resolve_device
 from entoscope.model import checks, parameters, wrapping
 from entoscope.model.fingerprint import fingerprint, state_of
 from entoscope.model.forward import is_user_hook
+from entoscope.model.speedups import Speedups
 from entoscope.model.wrapping import Bridge
 from entoscope.sites import SITES, Site
 from entoscope.text.encoder import Encoder
@@ -27,10 +30,10 @@ class LiveModel:
     def __init__(self, bridge: Callable[[], Bridge], name: str, unwrapped: nn.Module | None) -> None:
         self._bridge, self.name, self.unwrapped = bridge, name, unwrapped
         self.revision = ""  # a model object does not remember which commit it came from
-        self.lock = threading.RLock()  # hooks are shared, so passes take turns
+        self._lock, self._speedups = threading.RLock(), Speedups()
         self.n_layers, self.context = len(self.bridge.blocks), int(self.bridge.cfg.n_ctx)
         self.vocab, self.device = len(self.bridge.W_E), self.bridge.W_E.device
-        self.fingerprint = fingerprint(self.bridge.original_model)
+        self.fingerprint = fingerprint(self.bridge.original_model, self.bridge.b_U.detach())
         self._readout_checked = False
         self._checked: set[tuple[str, int]] = set()
         self._weights: dict[str, tuple[list[int], np.ndarray]] = {}
@@ -82,6 +85,12 @@ class LiveModel:
             "residual_multiplier": parameters.residual_multiplier(self.bridge),
         }
 
+    @contextlib.contextmanager
+    def running(self, *others: nn.Module) -> Iterator[None]:
+        """The setting for any forward pass. Hooks are shared, so threads take turns."""
+        with self._lock, self._speedups.inference(self.bridge, self.bridge.original_model, *others):
+            yield
+
     def has_user_hooks(self) -> bool:
         if self.unwrapped is None:
             return any(is_user_hook(hook) for point in self.bridge.hook_dict.values() for hook in point.fwd_hooks)
@@ -105,14 +114,16 @@ class LiveModel:
 
     def verify(self, sites: Sequence[Site], layers: Sequence[int]) -> None:
         """Refuse a model or a site that does not compute what the lenses assume."""
-        with self.lock:
+        names = dict.fromkeys(name for site in sites for name in (site.name, *site.weights_needed))
+        if self._readout_checked and self._checked.issuperset(itertools.product(names, layers)):
+            return
+        with self.running():
             if not self._readout_checked:
-                with torch.no_grad():
-                    tokens = checks.probe_tokens(self.vocab).to(self.device)
-                    logits = None if self.unwrapped is None else self.unwrapped(tokens, use_cache=False)[0]
+                tokens = checks.probe_tokens(self.vocab).to(self.device)
+                logits = None if self.unwrapped is None else self.unwrapped(tokens, use_cache=False)[0]
                 checks.check_readout(self.bridge, self.readout, logits, self.name)
                 self._readout_checked = True
-            for name in dict.fromkeys(name for site in sites for name in (site.name, *site.weights_needed)):
+            for name in names:
                 unknown = [layer for layer in layers if (name, layer) not in self._checked]
                 if unknown and (reason := checks.mismatch_reason(self.bridge, SITES[name], unknown)):
                     raise ValueError(f"Site {name!r} of {self.name!r} cannot be read: {reason}. Choose another site.")

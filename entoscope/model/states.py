@@ -61,7 +61,7 @@ def _states(model: LiveModel, sequences: list[np.ndarray]) -> States:
         return keep
 
     places = [*(("resid.pre", layer) for layer in range(model.n_layers)), ("resid.post", model.n_layers - 1)]
-    with model.lock:
+    with model.running():
         run(model.bridge, tokens, list(zip(places, map(sink, kept), strict=True)), logits=False)
     if not kept.sum().isfinite():
         raise ValueError(f"{model.name!r} computed a state that is not finite. Load it in float32 or bfloat16.")

@@ -117,6 +117,14 @@ def test_editing_a_model_changes_new_caches_and_not_old_ones(name):
     xr.testing.assert_identical(read(old), before)
 
 
+def test_an_edit_to_a_bridges_unembedding_bias_is_seen(bridge):
+    old = es.record(bridge, [3])
+    bridge.b_U[7] = 100
+    new = es.record(bridge, [3])
+    assert (es.logit_lens(es.activations(new, "resid.post"), new).token.sel(top=0) == 7).all()
+    assert old.attrs["fingerprint"] != new.attrs["fingerprint"]
+
+
 def test_recording_does_not_keep_a_model_alive(folder):
     for model in (tiny.fresh, lambda: TransformerBridge.boot_transformers(str(folder), device="cpu")):
         model = model()
