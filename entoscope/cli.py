@@ -47,6 +47,11 @@ def read_lens(
     position: Annotated[list[str] | None, _indices("positions")] = None,
     translators: Annotated[str | None, Option(help="A folder or hub id, for the tuned lens.")] = None,
     top_k: Annotated[int, Option(help="How many tokens each cell keeps.")] = 5,
+    target: Annotated[
+        list[str] | None, Option(help="Also follow this token, by its exact text. May be repeated.")
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Put the prompt through the chat template, as a user's turn.")] = False,
+    generate: Annotated[int, Option(help="Continue greedily for up to this many tokens, and read those too.")] = 0,
     html: Annotated[Path | None, Option(help="Also write the grid as a page.")] = None,
     csv: Annotated[Path | None, Option(help="Also write the top tokens as CSV.")] = None,
     prepend_bos: Bos = None,
@@ -66,7 +71,8 @@ def read_lens(
     require_readable(find_site(site), method)
     axes = {"layer": layer, "head": head, "neuron": neuron, "position": position}
     chosen: dict[str, Any] = {axis: _parse_indices(axis, texts) for axis, texts in axes.items() if texts}
-    running = {"a prompt": prompt, "--prepend-bos": prepend_bos, "--truncate": truncate or None}
+    running: dict[str, Any] = {"a prompt": prompt, "--prepend-bos": prepend_bos, "--truncate": truncate or None}
+    running |= {"--chat": chat or None, "--generate": generate or None}
     if method != "tuned_lens":
         _refuse({"--translators": translators}, "Only --lens tuned translates")
     if reads_weights:
@@ -79,12 +85,18 @@ def read_lens(
         raise ValueError("There is nothing to read. Give a prompt, or a store with --cache.")
     else:
         _refuse({"--prompt-index": prompt_index}, "There is no --cache to choose a prompt from")
-        kept: dict[str, Any] = {axis: chosen.get(axis) for axis in ("layer", "position")}
+        kept: dict[str, Any] = {axis: chosen.get(axis) for axis in ("layer", "position")} | {"generate": generate}
+        text = [{"role": "user", "content": prompt}] if chat else prompt
         source = es.record(
-            model or "gpt2", prompt, site, prepend_bos=prepend_bos, truncate=truncate, device=device, **kept
+            model or "gpt2", text, site, prepend_bos=prepend_bos, truncate=truncate, device=device, **kept
         )
 
-    options: dict[str, Any] = {"top_k": top_k, "device": device, "sum_over": () if neuron else None}
+    options: dict[str, Any] = {
+        "top_k": top_k,
+        "targets": target or None,
+        "device": device,
+        "sum_over": () if neuron else None,
+    }
     if reads_weights:
         x = es.weights(source, site, **chosen)
     else:
@@ -116,6 +128,7 @@ def record(
     batch_size: Annotated[int | None, Option(help="The most prompts in a forward pass.")] = None,
     prepend_bos: Bos = None,
     truncate: Truncate = False,
+    generate: Annotated[int, Option(help="Continue each prompt greedily for up to this many tokens.")] = 0,
     device: Device = None,
 ) -> None:
     """Record a file of prompts into a store. Run it again to resume."""
@@ -134,12 +147,27 @@ def record(
         overwrite=overwrite,
         prepend_bos=prepend_bos,
         truncate=truncate,
+        generate=generate,
         batch_size=batch_size,
         dtype=dtype,
         device=device,
     )
     sizes = cache["tokens"].sizes
     print(f"{store} holds {sizes['prompt']:,} prompts, {sizes['token_index']:,} tokens.")
+
+
+@app.command()
+def info(
+    store: Annotated[str, Argument(help="A zarr path or URL.")],
+    verify: Annotated[bool, Option("--verify", help="Also check every chunk against its checksum.")] = False,
+) -> None:
+    """Say what a store holds."""
+    from entoscope.cache.store.inspection import describe_store
+
+    print(describe_store(store))
+    if verify:
+        es.verify_store(store)
+        print("Every chunk is present and passes its checksum.")
 
 
 @app.command()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from rich import filesize
 from tqdm.auto import tqdm
 
 
@@ -68,6 +69,10 @@ def summarise(values: Iterable[Any]) -> str:
     if len(items) > 2 and all(map(is_integer, items)) and items == list(range(items[0], items[0] + len(items))):
         return f"{items[0]} to {items[-1]}"
     return ", ".join(map(repr, items[:20])) + (", ..." if len(items) > 20 else "") or "none"
+
+
+def in_bytes(count: float) -> str:
+    return filesize.decimal(int(count))
 
 
 def first_line(error: BaseException) -> str:

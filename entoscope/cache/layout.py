@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from entoscope.cache.selectors import locate
 from entoscope.sites import Site
 from entoscope.text.labels import Vocabulary, vocabulary_from_json
 
@@ -79,6 +80,21 @@ def vocabulary_of(cache: xr.DataTree) -> Vocabulary:
 
 def vocab_size(cache: xr.DataTree) -> int:
     return cache["readout"].sizes["vocab"]
+
+
+def token_matrix(cache: xr.DataTree, projection: str) -> np.ndarray:
+    """The "embedding" or the "unembedding", over `[vocab, d_model]`. Tied ones are kept once."""
+    node = cache["readout"]
+    if projection not in ("unembedding", "embedding"):
+        raise ValueError(f"projection={projection!r} is unknown. Use 'unembedding' or 'embedding'.")
+    if projection == "embedding" and not node.attrs.get("has_embedding", True):
+        raise ValueError("This reading needs the embedding, which this cache lacks. Give cache_from_arrays embedding=.")
+    return array(node, projection if projection in node.variables else "unembedding")
+
+
+def layer_slice(node: Any, name: str, layer: int) -> np.ndarray:
+    """One layer of a variable, by its label."""
+    return node.variables[name][int(locate("layer", np.array(layer), node.variables["layer"].values))].values
 
 
 def array(node: Any, name: str) -> np.ndarray:

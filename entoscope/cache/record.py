@@ -22,7 +22,7 @@ from entoscope.kernels.devices import Device
 from entoscope.model.generation import extend
 from entoscope.model.inputs import model_inputs
 from entoscope.model.live import LiveModel, live_model
-from entoscope.plumbing import digest, progress_bar, require_count
+from entoscope.plumbing import digest, in_bytes, progress_bar, require_count
 from entoscope.sites import SITES, Site, find_site
 
 
@@ -123,7 +123,7 @@ def _in_memory(nodes: dict[str, xr.Dataset], recorder: Recorder | None, bar: tqd
         needed, free = recorder.bytes_before[-1], available_memory()
         if needed > free:
             raise MemoryError(
-                f"This recording needs {needed / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB of memory is free. "
+                f"This recording needs {in_bytes(needed)}, and {in_bytes(free)} of memory is free. "
                 "Pass store= to stream it to disk, or record fewer sites, layers or positions."
             )
         arrays = recorder.record(0, len(recorder.tokens.lengths), bar.update)

@@ -40,15 +40,7 @@ def activations(
     labels, picks = _select_axes(source, node, row, per_query_head, layer=layer, head=head, neuron=neuron)
 
     prompts = selectors.resolve("prompt", prompt, len(tokens.lengths))
-    coords, positions = _token_coords(source, tokens, np.atleast_1d(prompts), position)
-    index = tokens.index(coords["prompt"].values[:, None], positions)
-    if not tokens.kept[index[index >= 0]].all():
-        kept = summarise(source.attrs.get("positions") or source.attrs["prompt_positions"])
-        raise ValueError(
-            f"Position {summarise(np.unique(coords['position'].values))} was not recorded for every prompt: this cache "
-            f"has position {kept}. Select among those, or record again without position=."
-        )
-    rows = np.where(index < 0, -1, tokens.offsets(pairs=row.space is None)[index])
+    coords, positions, rows = select_rows(source, tokens, np.atleast_1d(prompts), position, pairs=row.space is None)
 
     handle = CacheHandle(source)
     if row.space is None:
@@ -168,6 +160,21 @@ def _labelled(
         coords["per_query_head"] = np.array(True)
     # Arithmetic drops a coordinate that conflicts and then takes the next operand's, but it unites attributes.
     return xr.DataArray(variable.isel(dropped), coords, name=site.name, attrs={f"from_{site.name}": 1})
+
+
+def select_rows(
+    cache: xr.DataTree, tokens: Tokens, prompts: np.ndarray, position: Position, *, pairs: bool = False
+) -> tuple[dict[str, xr.Variable], np.ndarray, np.ndarray]:
+    """The coordinates of a selection; and over `[prompt, position]`, its indices into each prompt and its rows."""
+    coords, positions = _token_coords(cache, tokens, prompts, position)
+    index = tokens.index(prompts[:, None], positions)
+    if not tokens.kept[index[index >= 0]].all():
+        kept = summarise(cache.attrs.get("positions") or cache.attrs["prompt_positions"])
+        raise ValueError(
+            f"Position {summarise(np.unique(coords['position'].values))} was not recorded for every prompt: this cache "
+            f"has position {kept}. Select among those, or record again without position=."
+        )
+    return coords, positions, np.where(index < 0, -1, tokens.offsets(pairs)[index])
 
 
 def _token_coords(

@@ -5,11 +5,12 @@ from numbers import Real
 
 import xarray as xr
 
+from entoscope.cache.layout import token_matrix
 from entoscope.cache.store.reading import plain
 from entoscope.kernels.devices import Device
 from entoscope.lenses.inputs import checked_activations, checked_weights, site_of
 from entoscope.lenses.questions import Measures, Targets, TokenSets
-from entoscope.lenses.routes import Route, token_matrix
+from entoscope.lenses.routes import Route
 from entoscope.lenses.run import read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
 from entoscope.lenses.translators import Translators, translators_for_site

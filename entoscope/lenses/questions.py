@@ -16,6 +16,9 @@ Targets = Token | Sequence[Token] | np.ndarray | xr.DataArray | None
 TokenSets = Mapping[str, Token | Sequence[Token]] | None
 Measures = str | Sequence[str]
 
+# Marked as text, or xarray would load a lazy result's labels whole to find their type before saving them.
+_TEXT = np.dtype(object, metadata={"element_type": str})
+
 MEASURES = ("entropy", "kl")
 _TARGET_VARIABLES = ("target_logit", "target_probability", "target_log_probability", "target_rank")
 
@@ -39,7 +42,7 @@ class Questions(NamedTuple):
 
     def outputs(self) -> dict[str, Output]:
         top = {"top": self.top_k}
-        outputs = {"token": Output(top, np.int64(-1)), "str_token": Output(top, layout.scalar(""))}
+        outputs = {"token": Output(top, np.int64(-1)), "str_token": Output(top, np.array("", dtype=_TEXT))}
         outputs |= dict.fromkeys(("logit", "probability"), Output(top))
         if self.row_targets or self.targets is not None:
             outputs |= dict.fromkeys(

@@ -1,6 +1,6 @@
 """How an array reaches the vocabulary: through which weights, translators and readout."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from entoscope.cache import layout, selectors
+from entoscope.cache import layout
 from entoscope.cache.select import as_slice
 from entoscope.kernels.devices import to_tensor
 from entoscope.kernels.projections import Parts, sum_parts, translate_vectors, writes
@@ -34,20 +34,10 @@ def model_readout(cache: xr.DataTree, device: torch.device) -> Readout:
     return build_readout(arrays, node.attrs, device)
 
 
-def token_matrix(cache: xr.DataTree, projection: str) -> Float[np.ndarray, "vocab d_model"]:
-    """The "embedding" or the "unembedding". Tied ones are kept once."""
-    node = cache["readout"]
-    if projection not in ("unembedding", "embedding"):
-        raise ValueError(f"projection={projection!r} is unknown. Use 'unembedding' or 'embedding'.")
-    if projection == "embedding" and not node.attrs.get("has_embedding", True):
-        raise ValueError("This reading needs the embedding, which this cache lacks. Give cache_from_arrays embedding=.")
-    return layout.array(node, projection if projection in node.variables else "unembedding")
-
-
 def route_readout(route: Route, cache: xr.DataTree, device: torch.device) -> Readout:
     if route.norm and route.projection == "unembedding":
         return model_readout(cache, device)
-    matrix = shared_matrix(token_matrix(cache, route.projection), device)
+    matrix = shared_matrix(layout.token_matrix(cache, route.projection), device)
     # The bias, logit scale and cap belong to the unembedding.
     return Readout(matrix, model_readout(cache, device).norm if route.norm else None, scale=route.scale)
 
@@ -95,10 +85,11 @@ class Projector:
         layer = int(labels["layer"][0])
         if not self._held or self._held[0] != layer:
             node = layout.site_node(self._cache, "weights", self._site.through)
-            place = int(selectors.locate("layer", np.array(layer), node.variables["layer"].values))
-            scales: Any = node.variables.get("attention_scale")
-            factor = float(scales.values[place]) if self._site.space == "match" else attrs["residual_multiplier"]
-            self._held = layer, to_tensor(node.variables["weight"][place].values, self._device), factor
+            matches = self._site.space == "match"
+            factor = (
+                float(layout.layer_slice(node, "attention_scale", layer)) if matches else attrs["residual_multiplier"]
+            )
+            self._held = layer, to_tensor(layout.layer_slice(node, "weight", layer), self._device), factor
         _, weight, factor = self._held
         if "head" not in self._site.axes:
             return weight[None, as_slice(neurons)], factor

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 import xarray as xr
 
-from entoscope.cache.layout import vocab_size, vocabulary_of
+from entoscope.cache.layout import token_matrix, vocab_size, vocabulary_of
 from entoscope.cache.store.reading import CacheHandle, chunked, plain
 from entoscope.kernels.devices import Device, resolve_device, to_tensor
 from entoscope.lenses.inputs import checked_activations, checked_vectors, site_of
 from entoscope.lenses.questions import Measures, Targets, TokenSets
-from entoscope.lenses.routes import Route, route_readout, token_matrix
+from entoscope.lenses.routes import Route, route_readout
 from entoscope.lenses.run import read_vectors, read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
 from entoscope.lenses.translators import Translators, translators_for_site

@@ -1,7 +1,7 @@
 """Laying any number of dimensions out as the rows and columns of one grid."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +78,9 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
         if coord in data.coords and data[coord].dims and set(data[coord].dims) <= set(dims) and dim in data.coords:
             tokens = _matrix(data[coord], data, dims, [], ()).ravel()
             labels = [f"{label} {show_spaces(shorten(token))}" for label, token in zip(labels, tokens, strict=True)]
+    if "generated" in data.coords and data["generated"].dims and set(data["generated"].dims) <= set(dims):
+        marks = _matrix(data["generated"], data, dims, [], ()).ravel()
+        labels = ["+" * bool(mark) + label for label, mark in zip(labels, marks, strict=True)]
     kept = np.flatnonzero(used)
     return Side(dims, kept, [labels[i] for i in kept])
 
@@ -90,14 +93,21 @@ def _name(prefix: str, value: Any) -> str:
     )
 
 
-def describe(data: xr.Dataset | xr.DataArray) -> list[str]:
-    """What the scalar coordinates say, for a title."""
+def describe(data: xr.Dataset | xr.DataArray, names: Sequence[Hashable]) -> list[str]:
+    """What these coordinates say, where they are scalars."""
     facts = []
-    for name in ("site", "layer", "head", "neuron", "position", "target", "token_set"):
-        if name in data.coords and not data[name].dims:
-            value = data[name].item()
-            shown = show_spaces(str(value)) if name == "target" else value
-            facts.append(str(value) if name == "site" else f"{name.replace('_', ' ')} {shown}")
-            if name == "position" and "input_str_token" in data.coords and not data["input_str_token"].dims:
-                facts[-1] += f" ({show_spaces(data['input_str_token'].item())})"
+    for name in (str(name) for name in names if name in data.coords and not data[name].dims):
+        value = data[name].item()
+        shown = show_spaces(str(value)) if name == "target" else value
+        facts.append(str(value) if name in ("site", "circuit") else f"{name.replace('_', ' ')} {shown}")
+        if name == "position" and "input_str_token" in data.coords and not data["input_str_token"].dims:
+            facts[-1] += f" ({show_spaces(data['input_str_token'].item())})"
     return facts
+
+
+def title_of(data: xr.Dataset | xr.DataArray, attrs: Mapping[Any, Any]) -> str:
+    """The lens, the model, and whatever was selected down to one value."""
+    lens = str(attrs.get("lens", "lens")).replace("_", " ").capitalize()
+    model = [str(attrs["model_name"]).rpartition("/")[2]] if "model_name" in attrs else []
+    scalars = ("site", "circuit", "side", "layer", "head", "neuron", "position", "target", "token_set")
+    return f"{lens}: {', '.join([*model, *describe(data, scalars)])}"

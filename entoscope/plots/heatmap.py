@@ -16,7 +16,15 @@ _CHARACTER, _ROW = 7.2, 24  # pixels
 
 
 def heatmap(
-    grid: Grid, title: str, z: np.ndarray, hover: Any, labels: np.ndarray | None, colours: Spec, *, down: bool = False
+    grid: Grid,
+    title: str,
+    z: np.ndarray,
+    hover: Any,
+    labels: np.ndarray | None,
+    colours: Spec,
+    *,
+    down: bool = False,
+    subtitle: str = "",
 ) -> Spec:
     """`labels` are plain text. Past 600 cells they go in `customdata`, for a page to show on zooming in."""
     rows, columns = z.shape
@@ -37,7 +45,14 @@ def heatmap(
         trace |= {"xgap": 1, "ygap": 1} | ({} if labels is None else {"texttemplate": "%{text}"})
         longest = 3 if labels is None else max(cell_len(style.shorten(label)) for label in labels.flat)
         margins = 190 + _CHARACTER * max(map(cell_len, grid.rows.labels))
-        size["width"] = int(max(margins + columns * (_CHARACTER * longest + 12), 120 + 9 * cell_len(title), 480))
+        size["width"] = int(
+            max(
+                margins + columns * (_CHARACTER * longest + 12),
+                120 + 9 * cell_len(title),
+                120 + 7 * cell_len(subtitle),
+                480,
+            )
+        )
     tall = size["height"] > 1000  # read by scrolling down, so the first row and the column labels go on top
     trace["colorbar"] = {"thickness": 14, "len": min(320, size["height"] - 140), "lenmode": "pixels"}
     trace["colorbar"] |= {"y": 1, "yanchor": "top", "outlinewidth": 0} | colours.get("colorbar", {})
@@ -48,6 +63,9 @@ def heatmap(
         yaxis=style.axis(grid.rows.title, autorange="reversed" if tall or down else True, **common),
         **size,
     )
+    if subtitle:
+        layout["title"]["subtitle"] = {"text": style.as_text(subtitle)}
+        layout["margin"]["t"] = 85
     if tall:
         layout["margin"]["t"] = 150
         layout["title"] |= {"y": 1, "yanchor": "top", "pad": {"t": 16}}

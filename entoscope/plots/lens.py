@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from entoscope.plots import style
-from entoscope.plots.arrange import Dims, Grid, arrange, describe
+from entoscope.plots.arrange import Dims, Grid, arrange, title_of
 from entoscope.plots.heatmap import BLUES, heatmap, numbers, places
 from entoscope.plots.style import Spec
 from entoscope.plumbing import require_count
@@ -26,7 +26,7 @@ def plot_lens(
     `value` is the variable that colours the cells: `probability` (on a fixed scale of 0 to 1), `logit`, `entropy`,
     `kl`, `target_rank` or any other. `x` and `y` each name one or more dimensions; those left over share the rows.
     """
-    return style.figure(lens_specs(result, [top], value, x, y)[0])
+    return style.figure(lens_specs(result, [top], "target_rank" if value == "rank" else value, x, y)[0])
 
 
 def lens_grid(result: xr.Dataset, value: str = "probability", x: Dims = None, y: Dims = None) -> Grid:
@@ -59,13 +59,10 @@ def lens_specs(
     data, hover = grid.data, _hover(grid, value)
     tokens = grid.values(data["str_token"], "top") if "str_token" in data else None
     colour = grid.values(data[value], "top")
-    lens = str(data.attrs.get("lens", "lens")).replace("_", " ").capitalize()
-    facts = [str(data.attrs["model_name"]).rpartition("/")[2]] if "model_name" in data.attrs else []
     specs = []
     for top in tops:
         top = require_count("top", top, 0, data.sizes["top"] - 1)
-        rank = [f"rank {data['top'].values[top]}"] if data["top"].values[top] else []
-        title = f"{lens}: {', '.join([*facts, *describe(data), *rank])}"
+        title = title_of(data, data.attrs) + (f", rank {data['top'].values[top]}" if data["top"].values[top] else "")
         z, colours = _colours(value, colour[..., top])
         specs.append(heatmap(grid, title, z, hover, None if tokens is None else tokens[..., top], colours))
     return specs

@@ -6,9 +6,10 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from entoscope.plots.arrange import Grid, describe
+from entoscope.plots.arrange import Grid, title_of
 from entoscope.plots.lens import lens_grid
 from entoscope.plots.style import LONGEST_LABEL, shorten, show_spaces
+from entoscope.text.labels import escape
 
 _STYLES = ("dim", "", "black on #c6dbef", "black on #6baed6", "white on #1764ab", "bold white on #08306b")
 _STYLE_FROM = (0.05, 0.15, 0.3, 0.55, 0.8)
@@ -32,8 +33,23 @@ def print_lens(result: xr.Dataset, console: Console) -> None:
         [f"{p:.2f} {show_spaces(shorten(token, longest))}" if token else "" for token, p in zip(*row, strict=True)]
         for row in zip(tokens, probability, strict=True)
     ]
-    lens = str(result.attrs["lens"]).replace("_", " ").capitalize()
-    print_table(console, f"{lens}: {', '.join(describe(grid.data))}", grid, headers, cells, probability)
+    print_table(
+        console,
+        title_of(grid.data.drop_vars("target", errors="ignore"), result.attrs),
+        grid,
+        headers,
+        cells,
+        probability,
+    )
+    for index in range(result.sizes.get("target", 0)):
+        data = grid.data.isel(target=index)
+        probability, ranks = (grid.values(data[name]) for name in ("target_probability", "target_rank"))
+        cells = [
+            [f"{p:.2f} #{rank:.0f}" if rank >= 0 else "" for p, rank in zip(*row, strict=True)]
+            for row in zip(probability, ranks, strict=True)
+        ]
+        title = f"\nTarget {show_spaces(escape(data['target'].item()))}: probability and rank (#0 is the best)"
+        print_table(console, title, grid, grid.columns.labels, cells, probability)
 
 
 def print_table(

@@ -64,3 +64,33 @@ def test_merullo_et_al_2023_poland_becomes_warsaw(real):
     result = es.logit_lens(es.activations(cache, "resid.post", prompt=0, position=-1), cache).sel(top=0)
     assert result.str_token.values.tolist() == [" Poland"] * 4 + [" Warsaw"] * 5
     assert_close(result.probability, [0.8782, 0.9499, 0.9197, 0.7381, 0.859, 0.9741, 0.973, 0.9295, 0.6972], 1e-3)
+
+
+def test_dar_et_al_2022_the_ov_table_of_head_18_2(medium):
+    pairs = es.token_pairs(medium, "ov", layer=18, head=2, top_k=50)
+    assert (pairs.score > 25).sum() == 45
+    assert pairs.row_str_token.values[:10].tolist() == [" herself"] * 7 + [" himself", " herself", " itself"]
+    written = [" her", " herself", " she", " hers", "She", "she", "Her", "his", " She", "Its"]
+    assert pairs.column_str_token.values[:10].tolist() == written
+    assert_close(pairs.score[[0, 9]], [49.9208, 35.8456], 0.01)
+
+
+def test_the_indirect_object_attribution_of_transformer_lenss_demo():
+    """Exploratory Analysis Demo, by Neel Nanda and contributors, on the task of Wang et al. 2022, arXiv:2211.00593"""
+    prompts, right, wrong = [], [], []
+    for opening, place, thing, first, second, givers in [
+        ("When", "shops", "the bag", " John", " Mary", (0, 1)),
+        ("When", "park", "the ball", " Tom", " James", (1, 0)),
+        ("When", "shops", "an apple", " Dan", " Sid", (1, 0)),
+        ("After", "park", "a drink", " Martin", " Amy", (1, 0)),
+    ]:
+        for giver in givers:
+            wrong.append((first, second)[giver])
+            right.append((first, second)[1 - giver])
+            prompts.append(f"{opening}{first} and{second} went to the {place},{wrong[-1]} gave {thing} to")
+    result = es.attribute(es.record("gpt2", prompts, ["embed", "attn.z", "mlp.out"]), right, wrong)
+    assert_close(result.total, [3.337, 3.202, 2.709, 3.797, 1.72, 5.281, 2.601, 5.767], 1e-3)
+    heads = result.attention.mean("prompt").values
+    assert_close(heads[[9, 9, 10, 10, 11], [9, 6, 0, 7, 10]], [2.9854, 1.3845, 0.5609, -1.8986, -0.9702], 2e-3)
+    layer_10 = [0.5609, 0.1708, -0.0336, 0.0582, -0.0025, 0.0019, 0.2883, -1.8986, -0.0015, -0.0351, 0.4802, -0.0009]
+    assert_close(heads[10], layer_10, 5e-3)

@@ -91,8 +91,9 @@ class StoreWriter:
                 if variable.dtype.kind not in "biuf" or not variable.ndim or not variable.size:
                     raise ValueError(f"{path}/{name} is not an array of numbers, so a store cannot hold it. Drop it.")
                 writer = self.array(f"{path}/{name}".lstrip("/"), variable.dims, variable.shape, variable.dtype)
-                for span in pieces(variable, writer.step, writer.written):
-                    writer.append(span.start, variable.isel({variable.dims[writer.axis]: span}).values)
+                dim = variable.dims[writer.axis]
+                for key in pieces(variable, {dim: writer.step}, writer.written):
+                    writer.append(key[dim].start, variable.isel(key).values)
 
     def finish(self) -> None:
         """List every array in the root document, and seal that with a checksum."""
@@ -106,11 +107,12 @@ class StoreWriter:
         self._location.write_root(root)
 
 
-def pieces(variable: xr.Variable, step: int, start: int = 0) -> Iterator[slice]:
-    """Spans of whole chunks along the long axis, each of about 64 MB."""
-    length = variable.shape[_long_axis(variable.dims)]
+def pieces(variable: xr.Variable, chunks: Mapping[Any, int], start: int = 0) -> Iterator[dict[Any, slice]]:
+    """Selections of whole chunks along the long axis, each of about 64 MB."""
+    dim = variable.dims[_long_axis(variable.dims)]
+    length, step = variable.sizes[dim], chunks[dim]
     stride = step * max(1, 2**26 * length // (step * variable.nbytes))
-    return (slice(first, first + stride) for first in range(start, length, stride))
+    return ({dim: slice(first, first + stride)} for first in range(start, length, stride))
 
 
 def _long_axis(dims: tuple[Any, ...]) -> int:

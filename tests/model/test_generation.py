@@ -1,0 +1,72 @@
+import pytest
+import torch
+import transformers
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+import entoscope as es
+from entoscope.cli import main
+from tests import tiny
+from tests.oracle import assert_close, ids_of
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATS = [[{"role": "user", "content": text}] for text in ("What is the capital of France? One word.", "Count to ten.")]
+
+
+def greedy(model, ids, count):
+    """With no cache, padding or generation settings."""
+    ids = list(ids)
+    for _ in range(count):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+        if ids[-1] == model.config.eos_token_id:
+            break
+    return ids
+
+
+@pytest.mark.parametrize("as_bridge", [False, True])
+@pytest.mark.parametrize("family", list(tiny.FAMILIES))
+def test_a_batch_is_continued_as_each_prompt_alone(family, as_bridge):
+    model, prompts = tiny.fresh(family), tiny.prompts(3, 8, 6)
+    expected = [greedy(model, prompt, 5) for prompt in prompts]
+    model.generation_config.update(do_sample=True, repetition_penalty=5.0)
+    if as_bridge:
+        model = build_bridge_from_module(model, type(model).__name__, hf_config=model.config)
+    cache = es.record(model, prompts, generate=5)
+    assert [ids_of(cache, i) for i in range(3)] == expected
+
+
+def test_generated_positions_are_marked_and_stop_at_the_end_token_or_the_context(tmp_path):
+    model, prompts = tiny.fresh(), tiny.prompts(4, 62, 64)
+    end = model.generation_config.eos_token_id = greedy(model, prompts[0], 1)[-1]
+    x = es.activations(es.record(model, prompts, generate=9, store=tmp_path), "resid.post")
+    assert x.generated.sum("position").values.tolist() == [1, 2, 0] and x.input_token[0, 4] == end
+    assert_close(x[0, :, :5], es.activations(es.record(model, [*prompts[0], end]), "resid.post")[0])
+
+
+@pytest.mark.slow
+def test_chats_have_the_templates_tokens_and_transformers_continuation(real):
+    model, tokenizer = real(CHAT_MODEL), transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
+    given = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in CHATS]
+    rendered = tokenizer.apply_chat_template(CHATS[0], add_generation_prompt=True, tokenize=False)
+    assert ids_of(es.record(model, CHATS[0])) == ids_of(es.record(model, rendered)) == given[0]
+    expected = [model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12)[0].tolist() for ids in given]
+    together = es.record(model, CHATS, generate=12)
+    assert [ids_of(together, i) for i in range(2)] == expected
+    assert ids_of(es.record(model, CHATS[1], generate=12)) == expected[1]
+
+
+def test_a_chat_needs_a_template_and_well_formed_messages(folder):
+    for chat, message in [(CHATS[0], "no chat template"), ([{"text": "a"}], "not a chat")]:
+        with pytest.raises(ValueError, match=message):
+            es.record(folder, chat)
+
+
+def test_the_command_follows_a_target_through_a_generated_answer(tmp_path, capsys):
+    tiny.shared().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("<s>{{ messages[0].content }}:")
+    assert main(["lens", "the", "--model", str(tmp_path), "--chat", "--generate", "2", "--target", " cat"]) == 0
+    cache = es.record(tmp_path, "the:", generate=2)
+    last = es.logit_lens(es.activations(cache, "resid.post", layer=-1, position=-1), cache, targets=" cat")
+    out = capsys.readouterr().out
+    assert all(text in out for text in ("2 :", "+3 ", "+4 ", "Target ␣cat"))
+    assert out.rstrip().endswith(f"#{last.target_rank.item():.0f}")
