@@ -1,3 +1,9 @@
+from .anatomy.embeddings import embed as embed
+from .anatomy.embeddings import sinusoidal_positions as sinusoidal_positions
+from .anatomy.parameters import anatomy as anatomy
+from .anatomy.parameters import split_qkv as split_qkv
+from .anatomy.transformer import TransformerModel as TransformerModel
+from .cache.arrays import cache_from_arrays as cache_from_arrays
 from .cache.record import record as record
 from .cache.select import activations as activations
 from .cache.select import at_position as at_position
@@ -22,11 +28,13 @@ from .lenses.stages import translate as translate
 from .lenses.stages import unembed as unembed
 from .lenses.translator_files import save_translators as save_translators
 from .lenses.translators import load_translators as load_translators
+from .model.tokenizing import tokenize as tokenize
 from .plots.evaluation import plot_evaluation as plot_evaluation
 from .plots.heads import plot_attention as plot_attention
 from .plots.heads import plot_attribution as plot_attribution
 from .plots.lens import plot_lens as plot_lens
 from .plots.page import save_html as save_html
+from .plots.tokens import plot_tokens as plot_tokens
 from .plots.trajectory import plot_trajectory as plot_trajectory
 from .runs.config import LensConfig as LensConfig
 from .runs.config import LensInput as LensInput
@@ -40,3 +48,9 @@ from .runs.locator import ModelLocatorConfig as ModelLocatorConfig
 from .runs.values import ModelAxis as ModelAxis
 from .runs.values import ModelLayerLocation as ModelLayerLocation
 from .sites import SITES as SITES
+from .text.bpe import bpe_steps as bpe_steps
+from .text.bpe import train_bpe as train_bpe
+from .text.masks import causal_mask as causal_mask
+from .text.tokens import decode as decode
+from .text.tokens import special_tokens as special_tokens
+from .text.tokens import vocabulary as vocabulary

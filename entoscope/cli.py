@@ -190,6 +190,23 @@ def run(
 
 
 @app.command()
+def tokens(
+    text: Annotated[str, Argument(help="The text to cut.")],
+    model: Annotated[list[str] | None, Option(help="Whose tokenizer. May be repeated. [default: gpt2]")] = None,
+    html: Annotated[Path | None, Option(help="Also write the figure as a page.")] = None,
+    prepend_bos: Annotated[bool, Option("--prepend-bos", help="Start with a BOS token.")] = False,
+) -> None:
+    """Show how tokenizers cut a text."""
+    from rich.console import Console
+
+    from entoscope.plots.tokens import print_tokens
+
+    print_tokens(model or "gpt2", text, prepend_bos, Console())
+    if html:
+        es.save_html(es.plot_tokens(model or "gpt2", text, prepend_bos=prepend_bos), html)
+
+
+@app.command()
 def fit(
     corpus: Annotated[Path, Argument(help="A UTF-8 file of running text.")],
     folder: Annotated[Path, Argument(help="Where to write the translators.")],

@@ -78,6 +78,10 @@ def vocabulary_of(cache: xr.DataTree) -> Vocabulary:
     return Vocabulary(json.loads(array(node, "labels_json").tobytes()) if "labels_json" in node.variables else ())
 
 
+def has_token_ids(cache: xr.DataTree) -> bool:
+    return cache.attrs.get("has_tokens", True)
+
+
 def vocab_size(cache: xr.DataTree) -> int:
     return cache["readout"].sizes["vocab"]
 
@@ -112,9 +116,9 @@ def recorded(cache: xr.DataTree, kind: str) -> list[str]:
 def site_node(cache: xr.DataTree, kind: str, site: str) -> Any:
     if site not in recorded(cache, kind):
         held = ", ".join(recorded(cache, kind)) or "no site"
-        raise ValueError(
-            f"This cache has no {kind} for {site!r}: it has those of {held}. Record again with {site!r} in sites=."
-        )
+        remedy = f"Record again with {site!r} in sites=."
+        remedy = f"Give cache_from_arrays {site!r} in {kind}=." if cache.attrs.get("from_arrays") else remedy
+        raise ValueError(f"This cache has no {kind} for {site!r}: it has those of {held}. {remedy}")
     return cache[kind].children[site]
 
 

@@ -12,6 +12,7 @@ from entoscope.cache.store.reading import CacheHandle, chunk_like, plain
 from entoscope.cache.views import PaddedView, PatternView
 from entoscope.plumbing import summarise
 from entoscope.sites import Site, find_site, require_readable
+from entoscope.text.labels import variable as label_variable
 
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
@@ -50,7 +51,7 @@ def activations(
     else:
         view = PaddedView(handle, row.name, rows, picks)
     coords["run"] = xr.Variable((), layout.scalar(source.attrs["run"]))
-    if row.space is None:
+    if row.space is None and layout.has_token_ids(source):
         keys = _token_coords(source, tokens, coords["prompt"].values, labels["key_position"])[0]["input_str_token"]
         coords["key_str_token"] = xr.Variable(("prompt", "key_position"), keys.values)
     variable = view.variable() if "position" in coords["position"].dims else view.variable().isel(position=0)
@@ -82,6 +83,8 @@ def next_tokens(cache: xr.DataTree) -> xr.DataArray:
     """The token that really came next, over `(prompt, position)`; -1 at each prompt's end. Use it as `targets=`."""
     source = plain(cache)
     tokens = Tokens.of(source)
+    if not layout.has_token_ids(source):
+        raise ValueError("This cache does not know its tokens. Give cache_from_arrays tokens=.")
     coords, _ = _token_coords(source, tokens, np.arange(len(tokens.lengths)), range(tokens.lengths.max()))
     following = coords["input_token"].shift(position=-1, fill_value=-1)
     return xr.DataArray(following, coords=coords, name="next_token")
@@ -196,9 +199,10 @@ def _token_coords(
         "prompt": xr.Variable("prompt", prompts),
         "prompt_length": lengths,
         "position": labels,
-        "input_token": positions.copy(data=ids),
-        "input_str_token": xr.Variable(positions.dims, layout.vocabulary_of(cache).labels(ids)),
     }
+    if layout.has_token_ids(cache):
+        coords["input_token"] = positions.copy(data=ids)
+        coords["input_str_token"] = label_variable(positions.dims, layout.vocabulary_of(cache).labels(ids))
     if cache.attrs.get("generate"):
         coords["generated"] = positions.copy(data=(index >= 0) & tokens.generated[index])
     return coords, grid

@@ -115,7 +115,6 @@ def _draw(
             break
     if total < needed or len(drawn) < 2:
         remedy = "Raise max_tokens." if total == max_tokens else "Give more text."
-        remedy += " To read a file, pass a pathlib.Path." * (isinstance(texts, str) and total < max_tokens)
         raise ValueError(
             f"There are {total:,} tokens to fit on, and {model.name!r} needs at least {needed:,} (about "
             f"{needed * 4 // 1000 + 1} kB of English), in two sequences or more. {remedy}"

@@ -9,6 +9,7 @@ import xarray as xr
 from entoscope.cache import layout, selectors
 from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
 from entoscope.sites import SITES, Site, find_site, require_readable
+from entoscope.text.prompts import as_array
 
 
 def site_of(x: Any, cache: xr.DataTree, *, tuned: bool = False) -> Site:
@@ -95,8 +96,7 @@ def checked_vectors(
 ) -> tuple[xr.DataArray, Summing]:
     """Any vectors of the model's width, as a DataArray over `d_model`, and how to sum them."""
     width = cache.attrs["d_model"]
-    if isinstance(vectors, torch.Tensor):
-        vectors = vectors.detach().float().cpu().numpy()
+    vectors = as_array(vectors) if isinstance(vectors, torch.Tensor) else vectors
     if isinstance(vectors, np.ndarray) and vectors.ndim:
         vectors = xr.DataArray(vectors, dims=[*(f"dim_{i}" for i in range(vectors.ndim - 1)), "d_model"])
     _require_array(vectors)

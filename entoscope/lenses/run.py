@@ -10,6 +10,7 @@ from entoscope.lenses.lazy import compute_lazily
 from entoscope.lenses.questions import Measures, Targets, TokenSets, ask
 from entoscope.lenses.routes import Route
 from entoscope.lenses.summing import Summing
+from entoscope.text.labels import variable
 
 
 def read_vocabulary(
@@ -42,7 +43,7 @@ def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
     x = x.reset_index(stacked) if stacked else x
     arrays: dict[str, Any] = compute(x, cache, job) if x.chunks is None else compute_lazily(x, cache, job)
     dims, outputs = tuple(job.summing.sizes(x)), job.outputs(cache)
-    variables = {name: ((*dims, *output.sizes), arrays[name]) for name, output in outputs.items()}
+    variables = {name: variable((*dims, *output.sizes), arrays[name]) for name, output in outputs.items()}
     taken = {*outputs, *(dim for output in outputs.values() for dim in output.sizes)}
     result = xr.Dataset(variables, {name: c for name, c in job.summing.coords(x).items() if name not in taken})
     return result.set_index(levels) if levels else result

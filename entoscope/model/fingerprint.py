@@ -1,12 +1,16 @@
 """Telling models apart, and noticing when one has changed."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from entoscope.model.wrapping import all_modules
 from entoscope.plumbing import digest
+
+Parameter = TypeVar("Parameter", bound=Tensor)
 
 
 def fingerprint(model: nn.Module, *others: Tensor) -> str:
@@ -28,7 +32,7 @@ def state_of(model: nn.Module, *, hooks: bool = True) -> str:
     ]
     structure = [(id(m), *m._forward_hooks, *m._forward_pre_hooks) for m in modules] if hooks else []
     places = [(p.data_ptr(), p.dtype, p.stride()) for p in parameters]
-    pieces = [piece for span in _memory(parameters) for piece in span.split(2**22)]
+    pieces = [piece for p in memory_owners(parameters) for piece in p.as_strided((_extent(p),), (1,)).split(2**22)]
     with ThreadPoolExecutor(threads) as pool:
         hashes = pool.map(lambda i: digest(*map(_summary, pieces[i::threads])), range(threads))
         return digest(repr((structure, places, vars(model.config))), *hashes)
@@ -41,16 +45,19 @@ def _parameters(modules: list[nn.Module]) -> list[Tensor]:
     return [parameter for parameter in found.values() if parameter.numel()]
 
 
-def _memory(parameters: list[Tensor]) -> list[Tensor]:
-    """The memory that the parameters lie in, flat. A bridge adds views of fused matrices, which are left out."""
-    lengths = [1 + sum((n - 1) * step for n, step in zip(p.shape, p.stride(), strict=True)) for p in parameters]
-    flat = [p.as_strided((length,), (1,)) for p, length in zip(parameters, lengths, strict=True)]
-    spans, covered = [], ("", 0)
-    for span in sorted(flat, key=lambda span: (str(span.device), span.data_ptr(), -span.nbytes)):
-        if (end := (str(span.device), span.data_ptr() + span.nbytes)) > covered:
-            spans.append(span)
-            covered = end
-    return spans
+def memory_owners(parameters: Sequence[Parameter]) -> list[Parameter]:
+    """The parameters that do not lie within another. A bridge adds such views of a fused matrix."""
+    extents = [(str(p.device), p.data_ptr(), -_extent(p) * p.element_size(), i) for i, p in enumerate(parameters)]
+    owners, covered = [], ("", 0)
+    for device, start, negative_size, i in sorted(extents):
+        if not start or (device, start - negative_size) > covered:  # a meta or empty tensor lies nowhere
+            owners.append(i)
+            covered = max(covered, (device, start - negative_size))
+    return [parameters[i] for i in sorted(owners)]
+
+
+def _extent(tensor: Tensor) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _exact_hash(parameter: Tensor) -> str:

@@ -164,6 +164,8 @@ def live_model(model: Any, device: Device = None) -> LiveModel:
         folder = Path(model).expanduser()
         if not folder.is_dir():
             return _load(os.fspath(model), resolve_device(device), ())
+        if (folder / "zarr.json").exists():
+            raise ValueError(f"{str(model)!r} is a store, not a model. Open it with open_cache, or --cache.")
         files = tuple((file.resolve(), file.stat().st_mtime_ns) for file in sorted(folder.iterdir()) if file.is_file())
         return _load(str(folder), resolve_device(device), files)
     target = None if device is None else resolve_device(device)

@@ -16,8 +16,10 @@ _TITLES = {
 }
 
 
-def plot_evaluation(scores: xr.Dataset, *, value: str = "kl") -> "Figure":
+def plot_evaluation(scores: xr.Dataset | xr.DataArray, *, value: str = "kl") -> "Figure":
     """A line for each lens in the result of `evaluate_lenses` or `fit_translators`."""
+    if isinstance(scores, xr.DataArray) and scores.name in _TITLES:
+        scores, value = scores.to_dataset(), str(scores.name)
     if value not in _TITLES or not isinstance(scores, xr.Dataset) or value not in scores:
         raise ValueError(
             f"There is no {value!r} to draw. Pass the result of evaluate_lenses, and one of {list(_TITLES)}."

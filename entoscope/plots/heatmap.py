@@ -10,7 +10,8 @@ from entoscope.plots.arrange import Grid
 from entoscope.plots.style import MOST_LABELS, Spec
 
 MOST_CELLS = 500_000
-BLUES = [[0.0, "#f7fbff"], [0.25, "#c6dbef"], [0.5, "#6baed6"], [0.75, "#1764ab"], [1.0, "#08306b"]]
+# It passes quickly through the shades on which neither dark nor white text reads well.
+BLUES = [[0.0, "#f7fbff"], [0.25, "#c6dbef"], [0.52, "#80b8dc"], [0.62, "#2b76b9"], [1.0, "#08306b"]]
 
 _CHARACTER, _ROW = 7.2, 24  # pixels
 

@@ -6,25 +6,34 @@ function inView(axis, count) {
   return [Math.max(0, Math.ceil(low)), Math.min(count, Math.floor(high) + 1)];
 }
 
-// A grid too large to label gets a second, labelled heatmap over just the cells in view.
+// A grid too large to label gets a trace of text over just the cells in view.
 function labelOnZoom(plot) {
-  const grid = plot._fullData[0];
-  const { zmin, zmax, colorscale, reversescale, textfont } = grid;
-  const { x, y, customdata } = plot.data[0];
+  const { zmin, zmax, reversescale } = plot._fullData[0];
+  const { x, y, customdata, zmid } = plot.data[0];
   const z = plot.calcdata[0][0].z;
+  const isDark = (value) => {
+    const share = (value - zmin) / (zmax - zmin);
+    return (zmid !== undefined ? Math.abs(2 * share - 1) : reversescale ? 1 - share : share) > 0.57;
+  };
   plot.on("plotly_relayout", () => {
-    const columns = inView(plot.layout.xaxis, x.length);
-    const rows = inView(plot.layout.yaxis, y.length);
-    const cut = (cells) => cells.slice(...rows).map((row) => Array.from(row.slice(...columns)));
-    const count = (columns[1] - columns[0]) * (rows[1] - rows[0]);
-    const data = [plot.data[0]];
-    if (count > 0 && count <= content.mostLabels) {
-      data.push({
-        type: "heatmap", x: x.slice(...columns), y: y.slice(...rows), z: cut(z), text: cut(customdata),
-        texttemplate: "%{text}", textfont: { size: textfont ? textfont.size : 11 },
-        zmin, zmax, colorscale, reversescale, showscale: false, hoverinfo: "skip",
-      });
+    const [left, right] = inView(plot.layout.xaxis, x.length);
+    const [bottom, top] = inView(plot.layout.yaxis, y.length);
+    const width = plot._fullLayout.xaxis._length / (right - left);
+    const labels = { type: "scatter", mode: "text", x: [], y: [], text: [], hoverinfo: "skip", showlegend: false };
+    labels.textfont = { color: [], size: [] };
+    if ((right - left) * (top - bottom) <= content.mostLabels) {
+      for (let row = bottom; row < top; row++) {
+        for (let column = left; column < right; column++) {
+          const text = customdata[row][column];
+          labels.x.push(x[column]);
+          labels.y.push(y[row]);
+          labels.text.push(text);
+          labels.textfont.color.push(isDark(z[row][column]) ? "white" : "#111");
+          labels.textfont.size.push(Math.max(1, Math.min(12, width / (0.62 * text.replace(/&.*?;/g, "_").length))));
+        }
+      }
     }
+    const data = labels.text.length ? [plot.data[0], labels] : [plot.data[0]];
     if (data.length > 1 || plot.data.length > 1) Plotly.react(plot, data, plot.layout);
   });
 }

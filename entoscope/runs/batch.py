@@ -8,7 +8,7 @@ from pathlib import Path
 from entoscope.cache.store.reading import open_cache
 from entoscope.kernels.devices import Device
 from entoscope.plumbing import summarise
-from entoscope.runs.files import read_entries
+from entoscope.runs.files import read_entries, translators_hash
 from entoscope.runs.lens import Lens
 
 
@@ -32,6 +32,10 @@ def run_file(
                 raise ValueError(
                     "The run was made on other weights than these, such as an edited model or one in compatibility "
                     "mode. Give --model or --cache to run it on these all the same."
+                )
+            if entry.origin.get("translators_hash") not in (None, translators_hash(run)):
+                raise ValueError(
+                    "Its translators have changed or gone. Remove translators_hash to run it all the same."
                 )
         runs[key] = lens, run
     for key, (lens, run) in runs.items():

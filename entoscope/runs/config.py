@@ -21,12 +21,20 @@ class LensMethodConfig:
     type: Annotated[Literal["logit_lens", "tuned_lens", "parameter_lens"], Tidy] = "logit_lens"
 
 
+def _translators(value: Any) -> str | Path | None:
+    if value is not None and not isinstance(value, str | Path):
+        raise ValueError(
+            f"a config names its translators, and cannot hold a {type(value).__name__}. Use save_translators"
+        )
+    return value
+
+
 @dataclass(frozen=True, config=STRICT)
 class TunedLensConfig(LensMethodConfig):
     """`translators` is a folder or a hub id. By default they are looked up by the tokenizer's or model's name."""
 
     type: Annotated[Literal["tuned_lens"], Tidy] = "tuned_lens"
-    translators: str | Path | None = None
+    translators: Annotated[Any, PlainValidator(_translators)] = None
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -75,8 +83,8 @@ class LensConfig:
                 pins = [place.get(axis) for place in pinning] or [None]
             if any(only(pin) is None for pin in pins):
                 raise ValueError(
-                    f"a row would read several {axis}s, and a lens reads one. Put {axis!r} in location, or pin it to "
-                    "one value in each filter term or coordinate"
+                    f"a row would read several {axis}s, and a lens reads one. Give {axis!r} one value in each "
+                    "coordinate; or put it in location, or pin it in each filter term, and do not group it"
                 )
 
     @property

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from entoscope.lenses.translator_files import read_translators
+from entoscope.plumbing import digest
 from entoscope.runs.config import LensConfig, LensInput, ParameterLensConfig, TunedLensConfig
 from entoscope.runs.locator import ModelLocatorConfig
 from entoscope.runs.values import tidy_keys
@@ -19,13 +21,13 @@ from entoscope.text.files import read_lines
 MOST_BYTES = 1_000_000
 MOST_VALUES = 1_000_000
 
-_INPUT_KEYS, _ORIGIN_KEYS = ("prompt", "prepend_bos"), ("model", "cache", "fingerprint")
+_INPUT_KEYS, _ORIGIN_KEYS = ("prompt", "prepend_bos"), ("model", "cache", "fingerprint", "translators_hash")
 _CLASSES = (LensConfig, ModelLocatorConfig, TunedLensConfig, ParameterLensConfig)
 _KEYS = [*_INPUT_KEYS, *_ORIGIN_KEYS, *(field.name for kind in _CLASSES for field in dataclasses.fields(kind))]
 
 
 class Entry(NamedTuple):
-    """A run, with the `model`, `cache` and `fingerprint` that its entry names."""
+    """A run, with what its entry says of the model, store and translators that it was made with."""
 
     input: LensInput
     origin: dict[str, str]
@@ -133,10 +135,20 @@ def _explain(error: Any) -> str:
     return f"{where} is {str(error['input'])[:60]!r}. {error['msg']}"
 
 
+def translators_hash(run: LensInput) -> str:
+    """Translators on disk can be fitted again under the same name."""
+    source = getattr(run.config.method, "translators", None)
+    if source is None or not Path(source).exists():
+        return ""
+    translators = read_translators(source)
+    return digest(translators["weight"].values, translators["bias"].values)
+
+
 def as_entry(name: str, run: LensInput, origin: Mapping[str, str]) -> dict[str, Any]:
     """The content of a config file that repeats `run` from any working directory."""
     fields = TypeAdapter(LensInput).dump_python(run, mode="json", exclude_none=True)
     config = fields.pop("config")
     if (translators := config["method"].get("translators")) and Path(translators).exists():
         config["method"]["translators"] = str(Path(translators).resolve())
+        origin = {**origin, "translators_hash": translators_hash(run)}
     return {name if _is_folder_name(name) else "run": fields | config | dict(origin)}

@@ -79,6 +79,10 @@ def _absolute(name: str) -> str:
 
 def _find_prompt(cache: xr.DataTree, tokens: layout.Tokens, run: LensInput) -> int:
     """Which of the cache's prompts the run's is, token for token."""
+    if not layout.has_token_ids(cache):
+        raise ValueError(
+            "This cache does not know its tokens, so no prompt can be found. Give cache_from_arrays tokens=."
+        )
     vocabulary, ids = layout.vocabulary_of(cache), run.prompt
     if isinstance(ids, str) and isinstance(vocabulary, TokenizerVocabulary):
         bos = cache.attrs["bos_token"]

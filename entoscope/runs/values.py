@@ -79,6 +79,8 @@ def indices(value: Any) -> int | list[int] | dict[str, list[int]]:
             raise ValueError(f"{value!r} is not a range. Write {{range: [first, last]}}, with both ends included")
         return {"range": [whole_number(end) for end in value["range"]]}
     if not isinstance(value, list | tuple | range):
+        if isinstance(value, str) and ("," in value or ".." in value):
+            raise ValueError(f"{value!r} is not an index. Write a list, [0, 1], or a range, {{range: [0, 5]}}")
         return whole_number(value)
     if not 0 < len(value) <= 10**6:
         raise ValueError(f"a list of {len(value)} indices cannot be used. List from one to a million")

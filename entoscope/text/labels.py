@@ -4,8 +4,10 @@ import functools
 import re
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 import numpy as np
+import xarray as xr
 from tokenizers import Tokenizer
 
 Token = int | str
@@ -36,6 +38,11 @@ def _byte_alphabet() -> dict[int, int]:
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
     hidden = sorted(set(range(256)) - set(visible))
     return {byte: byte for byte in visible} | {0x100 + i: byte for i, byte in enumerate(hidden)}
+
+
+def variable(dims: Sequence[Any], values: Any) -> xr.Variable:
+    """xarray would otherwise search a whole array of labels for dates."""
+    return xr.Variable(dims, values, fastpath=values.ndim > 0)
 
 
 class Vocabulary:

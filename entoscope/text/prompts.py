@@ -19,12 +19,18 @@ def split_prompts(prompts: Any) -> Iterator[Any]:
     if isinstance(prompts, xr.Dataset) and {"token", "attention_mask"} <= set(prompts):
         padded = prompts[["token", "attention_mask"]].transpose(..., "position")
         return _unpadded(padded["token"].values, padded["attention_mask"].values)
+    if isinstance(prompts, xr.DataArray) and "position" in prompts.dims:
+        ids = prompts.transpose(..., "position")
+        if "prompt_length" in ids.coords and ids["position"].dims:  # as in the `token` that tokenize gives
+            inside = (-ids["prompt_length"] <= ids["position"]) & (ids["position"] < ids["prompt_length"])
+            return _unpadded(ids.values, inside.transpose(*ids.dims).values)
+        prompts = ids
     if isinstance(prompts, Mapping) and {"input_ids", "attention_mask"} <= set(prompts):
         return _unpadded(prompts["input_ids"], prompts["attention_mask"])
     if isinstance(prompts, str):
         return iter([prompts])
     if isinstance(prompts, torch.Tensor | xr.DataArray | np.ndarray):
-        prompts = np.atleast_1d(_as_array(prompts))
+        prompts = np.atleast_1d(as_array(prompts))
     if isinstance(prompts, bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
         raise ValueError(f"A {type(prompts).__name__} cannot be read as prompts. {_FORMS}")
     items = iter(prompts)
@@ -45,7 +51,7 @@ def encode_prompts(
         bos: dict[bool, int | None] = {}
         for i, item in enumerate(batch):
             if i not in encodings:
-                yield _as_ids(item)
+                yield as_ids(item)
                 continue
             plain = isinstance(item, str)
             if plain not in bos:
@@ -68,17 +74,23 @@ def choose_bos(encoder: Encoder, prepend_bos: bool | None, default: bool) -> int
     return encoder.bos if wanted else None
 
 
-def with_bos(ids: list[int], bos: int | None) -> list[int]:
-    return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+def needs_bos(ids: list[int], bos: int | None) -> bool:
+    return bos is not None and ids[:1] != [bos]
 
 
-def _as_array(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+def with_bos(ids: list[int], bos: Any) -> list[int]:
+    return [bos, *ids] if needs_bos(ids, bos) else ids
 
 
-def _as_ids(prompt: Any) -> np.ndarray:
+def as_array(values: Any) -> np.ndarray:
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def as_ids(prompt: Any) -> np.ndarray:
     try:
-        ids = _as_array(prompt)
+        ids = as_array(prompt)
         if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size):
             return ids.astype(np.int64)
     except ValueError:  # ragged
@@ -87,6 +99,6 @@ def _as_ids(prompt: Any) -> np.ndarray:
 
 
 def _unpadded(tokens: Any, masks: Any) -> Iterator[np.ndarray]:
-    if len(tokens) and _as_array(tokens[0]).ndim == 0:
+    if len(tokens) and as_array(tokens[0]).ndim == 0:
         tokens, masks = [tokens], [masks]
-    return (_as_array(row)[_as_array(mask).astype(bool)] for row, mask in zip(tokens, masks, strict=True))
+    return (as_array(row)[as_array(mask).astype(bool)] for row, mask in zip(tokens, masks, strict=True))

@@ -19,6 +19,8 @@ _LAST_WORD_BREAK = re.compile(r".*\S(?= \S)", re.S)
 
 def windows(texts: Any, encoder: Callable[[], Encoder], window: int) -> Iterator[tuple[np.ndarray, bool]]:
     """Token ids, each with whether it was cut from text. Strings are joined and cut; ids and chats are left whole."""
+    if isinstance(texts, str) and "." in texts and os.path.isfile(texts):  # noqa: PTH113 - text need not be a valid path
+        raise ValueError(f"{texts!r} is the name of a file, and would be read as a few words. Pass Path({texts!r}).")
     items = read_lines(Path(texts)) if isinstance(texts, os.PathLike) else split_prompts(texts)
     for is_text, run in itertools.groupby(items, lambda item: isinstance(item, str)):
         if not is_text:

@@ -81,6 +81,7 @@ def test_strings_are_joined_and_tokenized_as_one_text(tmp_path):
         ({"texts": "too short"}, "needs at least 1,024.*Give more text"),
         ({"max_tokens": 500}, "Raise max_tokens"),
         ({"texts": tiny.prompts(65)}, "Sequence 0 has 65 tokens"),
+        ({"texts": __file__}, "name of a file"),
         ({"window": 1}, "window=1"),
         ({"refine": 2}, "refine=2"),
     ],

@@ -67,7 +67,7 @@ def test_attribution_from_a_store_in_compatibility_mode_at_several_positions(tmp
     result = es.attribute(cache, xr.DataArray(TARGETS[::-1], {"prompt": [2, 1, 0]}), VERSUS, position=[4, -1])
     assert_close(result.total, expected.total)
     assert result.total.isnull().sum() == 1
-    assert_close(added_up(result), expected.total.fillna(0))
+    assert_close(added_up(result), expected.total)
 
 
 def test_attribution_names_what_it_needs(cache):

@@ -84,6 +84,8 @@ def test_a_run_is_repeated_from_its_config_json(folder, tmp_path, monkeypatch):
     assert len(pd.read_csv("mine/result.csv")) == 2 * 4
     for name in ("result.csv", "config.json"):
         assert Path("mine", name).read_bytes() == Path("second/mine", name).read_bytes()
+    es.save_translators(2 * es.load_translators("../lens", es.record(folder, "a")), "../lens")
+    assert main(["run", "mine/config.json", "--out", "third"]) == 1 and not Path("third").exists()
 
 
 def test_a_run_on_an_edited_model_is_not_silently_repeated_on_the_original(load, folder, tmp_path, capsys):

@@ -1,0 +1,48 @@
+"""`tokenize`. It lives here because whether a BOS is added depends on the model that a tokenizer belongs to."""
+
+import functools
+from typing import Any
+
+import xarray as xr
+
+from entoscope.model.wrapping import load_config
+from entoscope.text.encoder import Encoder
+from entoscope.text.tokens import Side, token_table
+
+
+def tokenize(
+    tokenizer: Any,
+    texts: Any,
+    *,
+    padding_side: Side = "left",
+    prepend_bos: bool | None = None,
+    append_eos: bool = False,
+) -> xr.Dataset:
+    """Tokenize a string or a chat, or a list of them. `tokenizer` is a name, a folder or an object, left unchanged.
+
+    Returns `token`, `str_token`, `attention_mask`, `special`, and the character offsets `start` and `end`, over
+    `(prompt, position)`. EOS stands in where there is no pad token. The rule for the BOS is `record`'s, and so are the
+    position labels: 0, 1, ... when padded on the right, and ..., -2, -1 when padded on the left.
+    """
+    encoder = Encoder(tokenizer)
+    default = prepend_bos is None and encoder.has_bos and _adds_bos(str(encoder.source.name_or_path))
+    return token_table(encoder, texts, padding_side, prepend_bos, default, append_eos)
+
+
+@functools.lru_cache(maxsize=64)
+def _adds_bos(name: str) -> bool:
+    """TransformerLens's default for the model of this name. Where there is no such model, its general default."""
+    if not name:
+        return True
+    try:
+        config = load_config(name)
+        from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+        from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
+        from transformer_lens.model_bridge.sources._hf_format import determine_architecture_from_hf_config
+
+        settings = build_bridge_config_from_hf(
+            config, determine_architecture_from_hf_config(config), name, config.dtype
+        )
+        return bool(ArchitectureAdapterFactory.select_architecture_adapter(settings).cfg.default_prepend_bos)
+    except ValueError:
+        return True

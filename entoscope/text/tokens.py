@@ -1,0 +1,115 @@
+"""Texts as labelled, padded tokens, and back."""
+
+import itertools
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from entoscope.text.encoder import Encoder
+from entoscope.text.labels import variable
+from entoscope.text.prompts import as_ids, as_text, choose_bos, needs_bos, split_prompts
+
+Side = Literal["left", "right"]
+
+_ROLES = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
+
+
+def token_table(
+    encoder: Encoder, texts: Any, padding_side: Side, prepend_bos: bool | None, default_bos: bool, append_eos: bool
+) -> xr.Dataset:
+    """`tokenize`, once the model's own rule for the BOS is known."""
+    if padding_side not in ("left", "right"):
+        raise ValueError(f"padding_side={padding_side!r} is unknown. Use 'left' or 'right'.")
+    eos = encoder.source.eos_token_id
+    if append_eos and eos is None:
+        raise ValueError("This tokenizer has no EOS token to append. Leave append_eos out.")
+    prompts = list(split_prompts(texts))
+    strings = [text for prompt in prompts if (text := as_text(prompt, lambda: encoder)) is not None]
+    if not prompts or len(strings) < len(prompts):
+        raise ValueError(f"{repr(texts)[:60]} is not text to tokenize. Give a string or a chat, or a list of them.")
+    encodings = encoder.encode(strings, offsets=True)
+    ids = [encoding.ids for encoding in encodings]
+    bos = {plain: choose_bos(encoder, prepend_bos, default_bos and plain) for plain in (False, True)}
+    before = np.array([needs_bos(row, bos[isinstance(p, str)]) for p, row in zip(prompts, ids, strict=True)])
+    after = np.array([append_eos and row[-1:] != [eos] for row in ids])
+    counts = np.array([len(row) for row in ids])
+    lengths = before + counts + after
+    width = int(lengths.max())
+    first = width - lengths if padding_side == "left" else np.zeros_like(lengths)
+
+    place = np.arange(width)
+    mask = (place >= first[:, None]) & (place < (first + lengths)[:, None])
+    written = (place >= (first + before)[:, None]) & (place < (first + before + counts)[:, None])
+    token = np.full(mask.shape, 0 if mask.all() else _pad_token(encoder))
+    token[written] = np.fromiter(itertools.chain.from_iterable(ids), np.int64)
+    token[before, first[before]] = bos[True] or 0
+    token[after, (first + lengths - 1)[after]] = eos or 0
+    spans = itertools.chain.from_iterable(itertools.chain.from_iterable(encoding.offsets for encoding in encodings))
+    start, end = np.zeros((2, *mask.shape), np.int64)
+    start[written], end[written] = np.fromiter(spans, np.int64).reshape(-1, 2).T
+    special = ~written
+    special[written] = np.isin(token[written], _special_ids(encoder))
+
+    arrays = {"token": token, "str_token": encoder.vocabulary.labels(token), "attention_mask": mask}
+    arrays |= {"special": special, "start": start, "end": end}
+    coords = {"prompt": np.arange(len(ids)), "position": place - width * (padding_side == "left")}
+    variables = {name: variable(("prompt", "position"), values) for name, values in arrays.items()}
+    return xr.Dataset(variables, coords | {"prompt_length": ("prompt", lengths)})
+
+
+def _pad_token(encoder: Encoder) -> int:
+    for token in (encoder.source.pad_token_id, encoder.source.eos_token_id):
+        if token is not None:
+            return token
+    raise ValueError("These texts differ in length, and the tokenizer has no pad or EOS token. Set its pad_token.")
+
+
+def _special_ids(encoder: Encoder) -> list[int]:
+    added = encoder.vocabulary.tokenizer.get_added_tokens_decoder()
+    return sorted({*encoder.source.all_special_ids, *(token for token, entry in added.items() if entry.special)})
+
+
+def decode(tokenizer: Any, tokens: Any, *, skip_special: bool = False) -> xr.DataArray:
+    """The text of each prompt, pads left out. `tokens` is the result of `tokenize`, or token ids.
+
+    A BOS or EOS token is part of the text unless `skip_special` is set.
+    """
+    encoder, labels = Encoder(tokenizer), {}
+    source = encoder.source
+    if isinstance(tokens, xr.DataArray | xr.Dataset) and "prompt" in tokens.coords:
+        labels = {"prompt": np.atleast_1d(tokens["prompt"].values)}
+    rows = [as_ids(row) for row in split_prompts(tokens)]
+    # A pad that is also the EOS can be told from it only by a mask.
+    ignored = [-1] if source.pad_token_id in (None, source.eos_token_id) else [-1, source.pad_token_id]
+    rows = [row[~np.isin(row, ignored)] for row in rows]
+    size = encoder.vocabulary.tokenizer.get_vocab_size()
+    if outside := [token for row in rows for token in row[(row < 0) | (row >= size)][:1]]:
+        raise ValueError(f"Token {outside[0]} is outside this tokenizer. Use ids from 0 to {size - 1}.")
+    texts = encoder.vocabulary.tokenizer.decode_batch([row.tolist() for row in rows], skip_special_tokens=skip_special)
+    return xr.DataArray(np.array(texts, dtype=object), labels or {"prompt": np.arange(len(texts))}, "prompt", "text")
+
+
+def vocabulary(tokenizer: Any) -> xr.DataArray:
+    """The label of every token, over `vocab`."""
+    known = Encoder(tokenizer).vocabulary
+    ids = np.arange(max(known.tokenizer.get_vocab().values()) + 1)
+    return xr.DataArray(known.labels(ids), {"vocab": ids}, "vocab", "str_token")
+
+
+def special_tokens(tokenizer: Any) -> xr.Dataset:
+    """`token` and `str_token` for each `role` that the tokenizer has.
+
+    Beside "bos", "eos", "pad" and "unk", a marker in the chat template has the role "chat <text>", and any other
+    special token "other <text>".
+    """
+    encoder = Encoder(tokenizer)
+    roles = {role: token for role in _ROLES if (token := getattr(encoder.source, f"{role}_token_id")) is not None}
+    template, named = str(encoder.source.chat_template or ""), set(roles.values())
+    for token in _special_ids(encoder):
+        label = encoder.vocabulary.label(token)
+        if label in template or token not in named:
+            roles[f"{'chat' if label in template else 'other'} {label}"] = token
+    ids = np.array(list(roles.values()), dtype=np.int64)
+    variables = {"token": ("role", ids), "str_token": ("role", encoder.vocabulary.labels(ids))}
+    return xr.Dataset(variables, {"role": np.array(list(roles), dtype=object)})
