@@ -57,7 +57,8 @@ def texts(page, selector):
 
 def hover(page, selector):
     box = page.locator(selector).first.bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2 - 1, box["y"] + box["height"] / 2, steps=3)
+    page.mouse.move(box["x"] + box["width"] / 2 - 1, box["y"] + box["height"] / 2)
+    page.wait_for_timeout(200)  # plotly looks at the mouse only every so often
     return page.wait_for_selector(".hoverlayer .hovertext, .hoverlayer .legend").text_content()
 
 

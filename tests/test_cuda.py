@@ -1,0 +1,85 @@
+"""On a CUDA device, results are the CPU's."""
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+
+import entoscope as es
+from entoscope.kernels import readout
+from entoscope.lenses.translator_files import translator_dataset
+from tests import tiny
+from tests.oracle import Oracle, assert_close
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+PROMPTS = tiny.prompts(60, 3, 41, 64)
+SITES = ["embed", "resid.post", "attn.q", "attn.z", "attn.v", "attn.pattern", "mlp.post", "mlp.out"]
+
+
+@pytest.mark.parametrize("family", ["GPT-2", "GPT-J", "Llama", "Gemma-2", "Granite"])
+def test_recording_and_every_lens(family):
+    model = tiny.shared(family)
+    cache, on_gpu = (es.record(model, PROMPTS, SITES, device=device, generate=2) for device in ("cpu", "cuda"))
+    assert model.device.type == "cpu"
+    for site in SITES:
+        xr.testing.assert_allclose(es.activations(on_gpu, site), es.activations(cache, site), atol=1e-4)
+    noise = np.random.default_rng(0).normal(0, 0.2, (tiny.LAYERS, tiny.WIDTH, tiny.WIDTH)).astype(np.float32)
+    translators = translator_dataset(noise, noise[:, 0], range(tiny.LAYERS), {})
+    stream, z, q = (es.activations(cache, site) for site in ("resid.post", "attn.z", "attn.q"))
+    asked = {"targets": es.next_tokens(cache), "token_sets": {"low": range(50)}, "measures": ["entropy", "kl"]}
+    for read in [
+        lambda **on: es.logit_lens(stream, cache, **asked, **on),
+        lambda **on: es.logit_lens(z, cache, groups={"head": {"a": [0, 3], "b": [1]}}, **on),
+        lambda **on: es.logit_lens(q.isel(head=[3, 0]), cache, targets=[4, 5], **on),
+        lambda **on: es.logit_lens(es.activations(cache, "mlp.post", neuron=[7, 2]), cache, sum_over=(), **on),
+        lambda **on: es.logit_lens(stream.isel(neuron=[3, 1]), cache, sum_over="neuron", **on),
+        lambda **on: es.tuned_lens(stream, cache, translators, **on),
+        lambda **on: es.tuned_lens(z, cache, translators, **on),
+        lambda **on: es.parameter_lens(es.weights(cache, "mlp.post"), cache, projection="embedding", **on),
+        lambda **on: es.token_pairs(cache, "ov", layer=1, head=2, **on),
+        lambda **on: es.unembed(es.to_residual(z, cache, **on), cache, **on).to_dataset(),
+    ]:
+        ours, expected = read(), read(device="cpu")
+        for name, values in expected.items():
+            if values.dtype.kind == "f" and name != "target_rank":
+                assert_close(ours[name], values, 1e-4)
+            else:  # near ties may swap
+                assert ((ours[name] == values) | values.isnull()).mean() > 0.99
+
+
+def test_a_model_on_the_device_stays_there_and_its_edits_are_seen():
+    model = tiny.build("gpt2", tiny.FAMILIES["GPT-2"][1] | {"vocab_size": 512}).cuda()
+    for _ in range(2):
+        cache = es.record(model, PROMPTS[1])
+        logits = model(torch.tensor(PROMPTS[1:2], device="cuda")).logits.topk(5).values.cpu()
+        assert_close(es.logit_lens(es.activations(cache, "resid.post", layer=-1), cache).logit, logits)
+        model.lm_head.weight.data[:, [0, 2]] = model.lm_head.weight.data[:, [2, 0]]
+
+
+def test_bfloat16_on_the_device():
+    model = tiny.fresh("Llama").to("cuda", torch.bfloat16)
+    cache = es.record(model, PROMPTS, SITES, dtype="float16")
+    x = es.activations(cache, "resid.post", prompt=3)
+    assert_close(
+        es.logit_lens(x, cache).logit, Oracle(model.cpu().float()).logits(torch.tensor(x.values)).topk(5).values
+    )
+
+
+def test_the_fit_and_its_evaluation():
+    model, texts = tiny.shared("Gemma-2"), tiny.prompts(*[32] * 300)
+    fits = {device: es.fit_translators(model, texts, device=device) for device in ("cpu", "cuda")}
+    assert_close(fits["cuda"].kl, fits["cpu"].kl, 2e-3)
+    scores = [es.evaluate_lenses(model, PROMPTS, fits, device=device) for device in ("cpu", "cuda")]
+    assert_close(scores[1].kl, scores[0].kl, 1e-4)
+
+
+def test_weights_move_once_and_device_memory_does_not_grow_with_rows(monkeypatch):
+    moved, prepare = [], readout.prepare_matrix
+    monkeypatch.setattr(readout, "prepare_matrix", lambda weight: moved.append(1) or prepare(weight))
+    cache, peaks = es.cache_from_arrays({}, unembedding=torch.randn(1024, 3000)), []
+    for rows in (2**16, 2**19):
+        torch.cuda.reset_peak_memory_stats()
+        es.readout(torch.randn(rows, 1024), cache)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert len(moved) == 1 and peaks[1] < 1.2 * peaks[0]
