@@ -26,10 +26,10 @@ def fastest(variants: Iterable[Work]) -> Work:
     return min(variants, key=lambda work: min(seconds(work), seconds(work)))
 
 
-def medians(works: list[Work], rounds: int = 5) -> list[float]:
+def medians(works: list[Work], rounds: int = 5, at_least: float = 2) -> list[float]:
     """The contenders take turns, so that a busy moment falls on all of them. Quick work gets more rounds."""
     times = [[seconds(work) for work in works] for _ in range(rounds)]
-    while len(times) < 25 and np.sum(times) < 2:
+    while len(times) < 25 and np.sum(times) < at_least:
         times.append([seconds(work) for work in works])
     return [statistics.median(column) for column in zip(*times, strict=True)]
 

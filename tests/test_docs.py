@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import entoscope as es
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,3 +33,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    page = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    listed = [name for cell in re.findall(r"^\| (`.*?) \|", page, re.M) for name in re.findall(r"`(\w+)", cell)]
+    assert sorted(listed) == sorted(es.__all__)
+    assert all(getattr(es, name).__doc__ for name in listed)

@@ -15,6 +15,7 @@ from entoscope.kernels.devices import Device, resolve_device, to_tensor
 from entoscope.kernels.projections import join
 from entoscope.kernels.readout import Readout, factoring_pays
 from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
+from entoscope.kernels.repeats import reduce_distinct
 from entoscope.lenses.cells import Cells, Slab
 from entoscope.lenses.questions import Output, Questions
 from entoscope.lenses.routes import Projector, Route, model_readout, route_readout
@@ -64,6 +65,7 @@ class _Reader:
         affine = job.route.translators is not None and SITES[str(job.route.site)].tuned == "state"
         # KL needs a full product for the final state in any case, and only the plain route shares it between heads.
         self._may_factor = bool(job.questions) and "d_model" not in x.dims and not affine and not self._kl
+        self._reduce = reduce_distinct if x.sizes.get("prompt", 1) > 1 else reduce_vocabulary
         self._sets: Tensor | None = None
         if job.questions and job.questions.sets:
             self._sets = torch.zeros(
@@ -83,7 +85,7 @@ class _Reader:
         for block in self._cells.blocks(cell_width=cell_width, budget=budget, most_rows=most_rows):
             for places, vectors, through in self._rows(block, readout, budget // width):
                 if questions and through:
-                    yield places, reduce_vocabulary(vectors, through, self._query(questions, places))
+                    yield places, self._reduce(vectors, through, self._query(questions, places))
                 else:
                     yield places, {"vectors": vectors}
 

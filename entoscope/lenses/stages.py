@@ -1,6 +1,7 @@
 """The stages that a lens is made of."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,17 @@ import torch
 import xarray as xr
 
 from entoscope.cache.layout import token_matrix, vocab_size, vocabulary_of
+from entoscope.cache.select import as_slice
 from entoscope.cache.store.reading import CacheHandle, chunked, plain
 from entoscope.kernels.devices import Device, resolve_device, to_tensor
 from entoscope.lenses.inputs import checked_activations, checked_vectors, site_of
-from entoscope.lenses.questions import Measures, Targets, TokenSets
+from entoscope.lenses.questions import Measures, Targets, TokenSets, token_list
 from entoscope.lenses.routes import Route, route_readout
 from entoscope.lenses.run import read_vectors, read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
 from entoscope.lenses.translators import Translators, translators_for_site
 from entoscope.sites import require_readable
+from entoscope.text.labels import Token
 
 _VOCAB_CHUNK, _ROW_CHUNK = 8192, 2048
 
@@ -78,15 +81,17 @@ def unembed(
     *,
     norm: bool = True,
     projection: str = "unembedding",
+    tokens: Token | Sequence[Token] | None = None,
     device: Device = None,
 ) -> xr.DataArray:
-    """The logits of `readout`, over `(..., vocab)`, as a dask array. Only the tokens that you select are computed."""
+    """The logits of `readout`, over `(..., vocab)`, as a dask array. With `tokens`, only theirs are computed."""
     import dask.array
 
     from entoscope.lenses.lazy import shared
 
     cache = plain(cache)
-    route, size = _route(cache, norm, projection), vocab_size(cache)
+    route = _route(cache, norm, projection)
+    ids = np.arange(vocab_size(cache)) if tokens is None else token_list(tokens, cache, "tokens")[0]
     x, summing = checked_vectors(vectors, cache)
     x = x if x.dims[-1] == "d_model" else x.transpose(..., "d_model")
     x = chunked(x, {}, rows=_ROW_CHUNK) if x.chunks is None else x.chunk(d_model=-1)
@@ -97,11 +102,11 @@ def unembed(
     logits = dask.array.blockwise(
         lambda values, tokens, box: box.function(values, tokens),
         (*rows, "vocab"),
-        *(x.data, (*rows, "d_model"), dask.array.arange(size, chunks=_VOCAB_CHUNK), ("vocab",), shared(work), None),
+        *(x.data, (*rows, "d_model"), dask.array.from_array(ids, chunks=_VOCAB_CHUNK), ("vocab",), shared(work), None),
         concatenate=True,
         meta=np.empty((0,) * x.ndim, dtype=np.float32),
     )
-    coords: dict[Any, Any] = summing.coords(x) | {"vocab": np.arange(size)}
+    coords: dict[Any, Any] = summing.coords(x) | {"vocab": ids}
     coords["str_token"] = "vocab", vocabulary_of(cache).labels(coords["vocab"])
     return xr.DataArray(logits, coords, (*x.dims[:-1], "vocab"), name="logit")
 
@@ -112,7 +117,9 @@ def _logits(cache: CacheHandle, route: Route, device: Device, values: np.ndarray
     finite = rows.isfinite().all(1)
     logits = rows.new_full((len(rows), len(tokens)), torch.nan)
     if finite.any():
-        logits[finite] = route_readout(route, cache.get(), device).bind(rows[finite])(slice(tokens[0], tokens[-1] + 1))
+        columns = as_slice(tokens)
+        product = route_readout(route, cache.get(), device).bind(rows[finite])
+        logits[finite] = product(columns if isinstance(columns, slice) else torch.tensor(columns, device=device))
     return logits.cpu().numpy().reshape(*values.shape[:-1], len(tokens))
 
 

@@ -19,6 +19,8 @@ class _Name(StrEnum):
 
 
 class ModelAxis(_Name):
+    """An axis that tells rows apart."""
+
     LAYER = "layer"
     HEAD = "head"
     NEURON = "neuron"
@@ -26,6 +28,8 @@ class ModelAxis(_Name):
 
 
 class ModelLayerLocation(_Name):
+    """A site."""
+
     EMBEDDING = "embed"
     RESIDUAL_PRE = "resid.pre"
     RESIDUAL_MID = "resid.mid"

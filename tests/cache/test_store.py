@@ -89,3 +89,11 @@ def test_opening_what_is_not_a_store_says_so(tmp_path):
         es.open_cache(tmp_path / "nothing")
     with pytest.raises(es.StoreError, match="not an entoscope store"):
         es.open_cache(tmp_path)
+
+
+def test_a_bfloat16_model_is_stored_as_float32_with_its_dtype_noted(tmp_path):
+    model = tiny.fresh("Llama").bfloat16()
+    es.record(model, [3, 4], store=tmp_path)
+    cache = es.open_cache(tmp_path)
+    assert cache.attrs["model_dtype"] == "bfloat16" and cache["activations/resid.post/activation"].dtype == "float32"
+    assert (cache["readout/unembedding"].values == model.lm_head.weight.float().numpy()).all()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from entoscope.kernels import reducer
+from entoscope.kernels import reducer, repeats
 from entoscope.kernels.norms import Norm
 from entoscope.kernels.product import linear, prepare_matrix
 from entoscope.kernels.readout import Readout
@@ -99,6 +99,21 @@ def test_a_factored_readout_gives_the_plain_logits(device, rank, centre):
         coefficients, basis = torch.randn(11, rank), torch.randn(rank, 20)
     rows, narrow = readout.factored(coefficients, basis)
     close(narrow.bind(rows)(slice(None)), readout.bind(coefficients @ basis)(slice(None)))
+
+
+def test_equal_rows_are_read_once_unless_they_are_asked_different_things(device, monkeypatch):
+    torch.manual_seed(0)
+    with torch.device(device):
+        row, states, readout = torch.randn(8), torch.randn(2, 8), Readout(prepare_matrix(torch.randn(50, 8)))
+        x = torch.stack([row, row, row.flip(0), row, row])  # the flipped one has the same sum of bits
+        reference = Reference(readout, states[[0, 0, 1]], torch.tensor([0, 1, 0, 0, 2]))
+        query = Query(3, torch.tensor([[1], [1], [1], [2], [1]]), reference=reference)
+    sizes = []
+    monkeypatch.setattr(
+        repeats, "reduce_vocabulary", lambda x, *rest: sizes.append(len(x)) or reduce_vocabulary(x, *rest)
+    )
+    torch.testing.assert_close(repeats.reduce_distinct(x, readout, query), reduce_vocabulary(x, readout, query))
+    assert sizes == [4]
 
 
 def test_linear_matches_torch_for_any_strides(device):

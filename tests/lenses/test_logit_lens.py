@@ -113,6 +113,7 @@ def test_the_stages_compose_to_the_lens(x, cache, logits):
     lazy = es.unembed(vectors, cache)
     assert lazy.chunks is not None
     assert_close(first(lazy), logits)
+    assert_close(first(es.unembed(x, cache, tokens=[9, 4])), logits[..., [9, 4]])
     assert lazy.isel(prompt=1, position=5).isnull().all()
 
 

@@ -5,14 +5,19 @@ import pytest
 import torch
 
 import entoscope as es
-from tests.oracle import Oracle, assert_close, ids_of
+from tests.oracle import Oracle, assert_close, assert_reads_as, ids_of
 
 P = "The capital of France is"
 
 
 @pytest.mark.parametrize(
     ("name", "bos", "tolerance"),
-    [("gpt2", 1, 1e-4), ("EleutherAI/pythia-70m-deduped", 0, 2e-3), ("HuggingFaceTB/SmolLM2-135M", 1, 1e-4)],
+    [
+        ("gpt2", 1, 1e-4),
+        ("distilgpt2", 1, 1e-4),
+        ("EleutherAI/pythia-70m-deduped", 0, 2e-3),
+        ("HuggingFaceTB/SmolLM2-135M", 1, 1e-4),
+    ],
 )
 def test_every_layer_and_position_agrees_with_plain_transformers(real, name, bos, tolerance):
     # In float32 plain transformers is itself 1e-3 off on Pythia, so the oracle runs in float64.
@@ -61,3 +66,24 @@ def test_a_target_of_several_tokens_shows_its_pieces():
     cache = es.record("distilgpt2", P)
     with pytest.raises(ValueError, match=r"' E' \(412\), 'iff' \(733\), 'el' \(417\)"):
         es.logit_lens(es.activations(cache, "resid.post"), cache, targets=" Eiffel")
+
+
+def test_smollm2s_queries_meet_their_own_key_heads(real):
+    oracle = Oracle(real("HuggingFaceTB/SmolLM2-135M"))
+    cache = es.record(oracle.model, P, "attn.q", layer=20)
+    queries, keys = oracle.sites(ids_of(cache), patterns=False)["attn.q"][20, -1], oracle.weights(20)["attn.k"]
+    expected = torch.stack([oracle.embedding @ (queries[head] @ keys[head // 3]) / 8 for head in range(9)])
+    assert_reads_as(
+        es.logit_lens(es.activations(cache, "attn.q", prompt=0, layer=20, position=-1), cache), expected, 1e-3
+    )
+
+
+def test_every_cell_of_a_deep_models_grid_is_drawn(real):
+    cache = es.record(real("HuggingFaceTB/SmolLM2-135M"), list(range(300, 321)))
+    (grid,) = es.plot_lens(es.logit_lens(es.activations(cache, "resid.post"), cache)).data
+    assert np.isfinite(grid.z).sum() == 30 * 21 and grid.y[-1] == "29"
+
+
+def test_one_layer_of_a_long_prompt_keeps_just_that_and_the_final_state(real):
+    cache = es.record(real("gpt2"), list(range(1024)), "mlp.out", layer=3)
+    assert cache["activations"].nbytes + cache["states"].nbytes < 2.01 * 1024 * 768 * 4
