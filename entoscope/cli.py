@@ -153,7 +153,7 @@ def record(
         device=device,
     )
     sizes = cache["tokens"].sizes
-    print(f"{store} holds {sizes['prompt']:,} prompts, {sizes['token_index']:,} tokens.")
+    print(f"{store} holds {sizes['prompt_index']:,} prompts, {sizes['token_index']:,} tokens.")
 
 
 @app.command()

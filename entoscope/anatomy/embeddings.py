@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from torch import nn
 
 from entoscope.cache.layout import token_matrix
 from entoscope.cache.store.reading import plain
@@ -16,6 +17,8 @@ def embed(cache_or_matrix: Any, tokens: Any) -> xr.DataArray:
 
     No scale or position embedding is applied. Token -1 gives NaN.
     """
+    if isinstance(cache_or_matrix, nn.Embedding):
+        cache_or_matrix = cache_or_matrix.weight
     is_cache = isinstance(cache_or_matrix, xr.DataTree)
     matrix = token_matrix(plain(cache_or_matrix), "embedding") if is_cache else as_array(cache_or_matrix)
     if matrix.ndim != 2:

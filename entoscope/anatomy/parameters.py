@@ -67,7 +67,7 @@ def split_qkv(attention: Any) -> xr.DataArray:
         fused, bias = rearrange(layer.weight, "d_model fused -> fused d_model"), layer.bias
     else:
         raise ValueError(
-            f"This {type(attention).__name__} has no fused matrix of queries, keys and values. Give an "
+            f"This {type(attention).__name__} is not a kind whose fused matrix is understood. Give an "
             "nn.MultiheadAttention or a GPT-2 attention module; for other models, use weights(cache, 'attn.q')."
         )
     pattern, sizes = (

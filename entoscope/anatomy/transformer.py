@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from einops import rearrange, repeat
 from jaxtyping import Bool, Float, Int
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from entoscope.anatomy.embeddings import sinusoidal_positions
 from entoscope.plumbing import require_count
+from entoscope.text.prompts import as_array
 
 Ids = Int[Tensor, "batch position"]
 Mask = Bool[Tensor, "batch position"]
@@ -40,6 +42,8 @@ class TransformerModel(nn.Transformer):
     ) -> None:
         for name, size in {"ntoken": ntoken, "ninp": ninp, "nhead": nhead, "nhid": nhid, "nlayers": nlayers}.items():
             require_count(name, size)
+        if pad_token is not None:
+            require_count("pad_token", pad_token, 0, ntoken - 1)
         if ninp % nhead:
             raise ValueError(f"ninp={ninp} cannot be split among nhead={nhead} heads. Make it a multiple.")
         with warnings.catch_warnings():
@@ -63,6 +67,11 @@ class TransformerModel(nn.Transformer):
     ) -> Float[Tensor, "layer batch position d_model"]:
         """The output of each decoder layer, which a lens reads as `resid.post`."""
         (source, source_real), (x, real) = self._embed(source, source_mask), self._embed(target, target_mask)
+        if len(source) != len(x) or not source_real.any(1).all():
+            raise ValueError(
+                f"There are {int(source_real.any(1).sum())} sources that are not all padding, and {len(x)} targets. "
+                "Give a source for each."
+            )
         memory = self.encoder(source, src_key_padding_mask=~source_real)
         itself = torch.eye(x.shape[1], dtype=torch.bool, device=x.device)  # so that a pad has something to attend to
         allowed = (torch.ones_like(itself).tril() & rearrange(real, "batch key -> batch 1 key")) | itself
@@ -78,9 +87,15 @@ class TransformerModel(nn.Transformer):
             raise ValueError(
                 f"The ids run from {ids.min()} to {ids.max()}. Use 0 to {self.input_emb.num_embeddings - 1}."
             )
-        real = (
-            ids != (-1 if self.pad_token is None else self.pad_token) if mask is None else torch.as_tensor(mask).bool()
-        )
+        real = ids != (-1 if self.pad_token is None else self.pad_token)
+        if mask is not None:
+            given = as_array(mask)
+            if given.shape != ids.shape or not np.isin(given, (0, 1)).all():
+                raise ValueError(
+                    f"A mask of shape {given.shape} does not suit ids of {tuple(ids.shape)}. Give one of that shape, "
+                    "true at real tokens. The causal mask is added for you."
+                )
+            real = torch.tensor(given, device=ids.device).bool()
         table = torch.from_numpy(sinusoidal_positions(ids.shape[1], self.d_model).values).to(self.input_emb.weight)
         vectors = self.input_emb(ids) * self.d_model**0.5 + table[(real.cumsum(1) - 1).clamp(min=0)]
         return self.input_dropout(vectors), real

@@ -84,7 +84,9 @@ def cache_from_arrays(
 def _copy(values: Any, name: str = "", shape: tuple[int, ...] | None = None) -> np.ndarray:
     values = as_array(values)
     if shape is not None and values.shape != shape:
-        raise ValueError(f"{name} has the shape {values.shape}, and the unembedding implies {shape}. Check its axes.")
+        raise ValueError(
+            f"{name} has the shape {values.shape}, and a [d_model, vocab] unembedding implies {shape}. Check both."
+        )
     copy = np.array(values, dtype=np.result_type(values.dtype, np.float32), order="C")
     copy.flags.writeable = False
     return copy
@@ -159,7 +161,7 @@ def _weight_node(site: Site, w: Any, width: int, attention_scale: float | None) 
     if site.space == "match":
         scale = w.sizes["neuron"] ** -0.5 if attention_scale is None else attention_scale
         variables["attention_scale"] = ("layer",), np.full(w.sizes["layer"], float(scale))
-    return xr.Dataset(variables, {"layer": w["layer"].values})
+    return xr.Dataset(variables, {"layer": w["layer"].values}, layout.axis_sizes(site, w.shape[1:]))
 
 
 def _real_tokens(arrays: list[xr.DataArray], tokens: Any, vocab: int) -> tuple[np.ndarray, np.ndarray]:
@@ -195,9 +197,8 @@ def _activation_node(site: Site, x: xr.DataArray, real: np.ndarray) -> xr.Datase
             )
     values = x.values[:, real] if site.layered else x.values[real]
     coords = {"layer": x["layer"].values} if site.layered else {}
-    return xr.Dataset(
-        {"activation": (layout.activation_dims(site), _copy(values.astype(np.float32, copy=False)))}, coords
-    )
+    variables = {"activation": (layout.activation_dims(site), _copy(values.astype(np.float32, copy=False)))}
+    return xr.Dataset(variables, coords, layout.axis_sizes(site, values.shape[1 + site.layered :]))
 
 
 def _require_matching_sizes(nodes: Mapping[str, xr.Dataset]) -> None:

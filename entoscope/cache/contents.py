@@ -24,16 +24,28 @@ def model_nodes(
     }
     for name in weight_sites(sites):
         site = SITES[name]
-        variables = {"weight": (("layer", *site.axes, "d_model"), model.weight(site, layers))}
+        weight = model.weight(site, layers)
+        variables = {"weight": (("layer", *site.axes, "d_model"), weight)}
         if site.space == "match":
             scales = [parameters.attention_scale(model.bridge, layer) for layer in layers]
             variables["attention_scale"] = ("layer",), np.array(scales)
-        nodes[f"weights/{name}"] = xr.Dataset(variables, {"layer": layers})
+        nodes[f"weights/{name}"] = xr.Dataset(variables, {"layer": layers}, layout.axis_sizes(site, weight.shape[1:]))
     names = {site.name for site in sites}
     for sublayer, writer, askers in (("attn", "attn.z", {"attn.z"}), ("mlp", "mlp.post", {"mlp.post", "mlp.out"})):
         if names & askers:
             nodes[f"sublayers/{sublayer}"] = _sublayer_node(model, SITES[writer], layers)
     return nodes
+
+
+def activation_nodes(model: LiveModel, sites: Sequence[Site], layers: list[int]) -> dict[str, xr.Dataset]:
+    """Still without their activations."""
+    return {
+        f"activations/{site.name}": xr.Dataset(
+            coords={"layer": layers} if site.layered else {},
+            attrs=layout.axis_sizes(site, model.site_shape(site, layers)),
+        )
+        for site in sites
+    }
 
 
 def weight_sites(sites: Sequence[Site]) -> list[str]:

@@ -15,6 +15,7 @@ from entoscope.sites import Site
 from entoscope.text.labels import Vocabulary, vocabulary_from_json
 
 FORMAT = 1
+NODES = ("activations", "readout", "states", "sublayers", "tokens", "vocabulary", "weights")
 
 _READOUT_DIMS = {
     "unembedding": ("vocab", "d_model"),
@@ -41,7 +42,7 @@ class Tokens:
     def node(self) -> xr.Dataset:
         per_token = {"token": self.ids, "kept": self.kept, "generated": self.generated}
         variables = {name: ("token_index", values) for name, values in per_token.items()}
-        return xr.Dataset(variables | {"length": ("prompt", self.lengths)})
+        return xr.Dataset(variables | {"length": ("prompt_index", self.lengths)})  # so that `cache.sel(prompt=)` fails
 
     def index(self, prompts: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """The place in `ids` of each position of each prompt; -1 where the position is -1."""
@@ -57,6 +58,11 @@ class Tokens:
 
 def activation_dims(site: Site) -> tuple[str, ...]:
     return ("layer",) * site.layered + (("pair", "head") if site.space is None else ("row", *site.axes))
+
+
+def axis_sizes(site: Site, shape: Sequence[int]) -> dict[str, int]:
+    """The attributes of a site's node: the sizes of its own axes, by which slicing is noticed."""
+    return dict(zip(site.axes, map(int, shape), strict=False))
 
 
 def readout_node(arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> xr.Dataset:
@@ -119,7 +125,15 @@ def site_node(cache: xr.DataTree, kind: str, site: str) -> Any:
         remedy = f"Record again with {site!r} in sites=."
         remedy = f"Give cache_from_arrays {site!r} in {kind}=." if cache.attrs.get("from_arrays") else remedy
         raise ValueError(f"This cache has no {kind} for {site!r}: it has those of {held}. {remedy}")
-    return cache[kind].children[site]
+    node = cache[kind].children[site]
+    if ("layer" in node.coords and "layer" not in node.dims) or any(
+        node.sizes.get(k) != n for k, n in node.attrs.items()
+    ):
+        raise ValueError(
+            f"The {kind} of {site!r} were sliced inside the cache, which loses their labels. Keep the cache whole, "
+            f"and select with {kind}(cache, site, ...)."
+        )
+    return node
 
 
 def require_cache(cache: Any) -> None:

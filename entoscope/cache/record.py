@@ -104,7 +104,7 @@ def record(
         tokens = _tokens(inputs, extend(live, inputs, generate, batch_size, progress) if generate else inputs, position)
         attrs["run"] = digest(live.fingerprint, tokens.ids, tokens.lengths)
         nodes["tokens"] = tokens.node()
-        nodes |= {f"activations/{site.name}": xr.Dataset(coords={"layer": layers}) for site in chosen if site.layered}
+        nodes |= contents.activation_nodes(live, chosen, layers)
         recorder = Recorder(live, tokens, plan_captures(live, chosen, layers), dtype, batch_size)
     nodes["/"] = xr.Dataset(attrs=attrs)
 

@@ -96,7 +96,7 @@ def at_position(array: Labelled, position: Position) -> Labelled:
         return array
     if "position" not in array.dims:
         raise ValueError(f"There is no position dimension to select from, only {tuple(array.dims)}.")
-    lengths = array["prompt_length"].variable if "prompt_length" in array.coords else None
+    lengths = array["prompt_length"].variable.compute() if "prompt_length" in array.coords else None
     if isinstance(position, xr.DataArray) and position.dims == ("prompt",) and "prompt" not in array.coords:
         raise ValueError("position gives an index for each prompt, but this array has no prompts. Give an int.")
     labels = selectors.position_labels(position, array.coords.get("prompt", xr.DataArray(0)))
@@ -106,7 +106,7 @@ def at_position(array: Labelled, position: Position) -> Labelled:
     # Indexing by prompt and position at once would make a lazy array build an index for each of its numbers.
     needed, places.values = _unique_places(places.values)
     nearby = array.drop_vars("position").isel(position=needed).rename(position="_nearby")
-    picked = (nearby if nearby.chunksizes else nearby.compute()).isel(_nearby=places.clip(min=0))
+    picked = (nearby if nearby.__dask_graph__() else nearby.compute()).isel(_nearby=places.clip(min=0))
     if (places < 0).any():
         picked = _blank_where(picked, places < 0, nearby)
     return picked.assign_coords(position=labels).transpose(*array.dims, ..., missing_dims="ignore")

@@ -112,7 +112,7 @@ def row_tokens(tokens: xr.DataArray, x: xr.DataArray, cache: xr.DataTree, name: 
     table = xr.Variable(tokens.dims, np.array([ids[item] for item in given]).reshape(tokens.shape))
     places: dict[Hashable, xr.Variable] = {}
     if "prompt" in tokens.dims:
-        count = cache["tokens"].sizes["prompt"] if "tokens" in cache.children else None
+        count = cache["tokens"].sizes["prompt_index"] if "tokens" in cache.children else None
         places["prompt"] = xr.Variable(x["prompt"].dims, selectors.prompt_places(tokens, x["prompt"], name, count))
     if "position" in tokens.dims:
         wanted = x["position"].variable.to_base_variable()

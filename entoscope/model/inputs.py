@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from entoscope.model.live import LiveModel
 from entoscope.text.encoder import Encoder
@@ -25,6 +26,8 @@ def model_inputs(
     model: LiveModel, prompts: Any, encoder: Encoder | None, *, prepend_bos: bool | None, truncate: bool
 ) -> list[np.ndarray]:
     """All prompts are checked before any runs. Their ids take a ten-thousandth of their activations' memory."""
+    if isinstance(prompts, xr.Dataset) and {"token", "str_token"} <= set(prompts) and encoder:
+        _require_same_tokenizer(prompts, model, encoder)
     encoded = encode_prompts(
         prompts, required_encoder(model, encoder), prepend_bos=prepend_bos, default_bos=model.default_bos
     )
@@ -41,6 +44,16 @@ def model_inputs(
     if not inputs:
         raise ValueError("The list of prompts is empty. Give at least one prompt, or None to record weights alone.")
     return inputs
+
+
+def _require_same_tokenizer(tokens: xr.Dataset, model: LiveModel, encoder: Encoder) -> None:
+    ids, first = np.unique(tokens["token"].values, return_index=True)
+    for token, given in zip(ids.tolist(), tokens["str_token"].values.flat[first], strict=True):
+        if token >= 0 and (own := encoder.vocabulary.label(token)) != given:
+            raise ValueError(
+                f"These tokens come from another tokenizer: id {token} is '{given}' in them, and '{own}' for "
+                f"{model.name!r}. Tokenize with the model's own, or pass theirs as tokenizer=."
+            )
 
 
 def checked_ids(model: LiveModel, ids: np.ndarray, where: str) -> np.ndarray:

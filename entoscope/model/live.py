@@ -36,6 +36,7 @@ class LiveModel:
         self.fingerprint = fingerprint(self.bridge.original_model, self.bridge.b_U.detach())
         self._readout_checked = False
         self._checked: set[tuple[str, int]] = set()
+        self._shapes: dict[tuple[str, int], tuple[int, ...]] = {}
         self._weights: dict[str, tuple[list[int], np.ndarray]] = {}
 
     @property
@@ -135,7 +136,9 @@ class LiveModel:
             return (int(self.bridge.cfg.n_heads),)
         if not site.weight:
             return (parameters.width(self.bridge),)
-        shapes = {tuple(matrix.shape[:-1]) for matrix in self._matrices(site, layers)}
+        for layer in (layer for layer in layers if (site.name, layer) not in self._shapes):
+            self._shapes[site.name, layer] = tuple(self._matrices(site, [layer])[0].shape[:-1])
+        shapes = {self._shapes[site.name, layer] for layer in layers}
         if len(shapes) > 1:
             raise ValueError(f"Site {site.name!r} differs in size between layers. Record it with one layer= at a time.")
         return shapes.pop()

@@ -17,6 +17,7 @@ from entoscope.text.files import read_lines
 from entoscope.text.labels import TokenizerVocabulary, escape
 
 _ROLE_WORDS = {"bos": r"bos|\bsos|^<s>$|startof|begin", "eos": "eos|^</s>$|endof|end_of", "pad": "pad", "unk": "unk"}
+_ROLE_WORDS |= {"cls": "cls", "sep": r"\bsep\b", "mask": "mask"}
 _LONGEST_WORD = 1000
 
 
@@ -55,8 +56,8 @@ def _roles(given: Sequence[str] | Mapping[str, str]) -> tuple[list[str], dict[st
         raise ValueError(f"{bad[0]!r} cannot be a special token. Use two or more ASCII characters, such as '<eos>'.")
     if isinstance(given, Mapping):
         roles = {role.removesuffix("_token"): token for role, token in given.items()}
-        if unknown := sorted(set(roles) - {*_ROLE_WORDS, "cls", "sep", "mask"}):
-            raise ValueError(f"The role {unknown[0]!r} is unknown. Use {', '.join(_ROLE_WORDS)}, cls, sep or mask.")
+        if unknown := sorted(set(roles) - set(_ROLE_WORDS)):
+            raise ValueError(f"The role {unknown[0]!r} is unknown. Use {', '.join(_ROLE_WORDS)}.")
     else:
         roles = {role: t for role, words in _ROLE_WORDS.items() for t in tokens[::-1] if re.search(words, t.lower())}
     return list(dict.fromkeys(tokens)), {f"{role}_token": token for role, token in roles.items()}

@@ -72,10 +72,17 @@ class Encoder:
 
     def render(self, chat: Chat) -> str:
         """A chat as text, ready for the assistant's turn."""
-        if not all(isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in chat):
+        if not all(
+            isinstance(message, Mapping) and None not in map(message.get, ("role", "content")) for message in chat
+        ):
             raise ValueError(f"{str(chat)[:80]} is not a chat. Give each message a 'role' and a 'content'.")
         if not self.source.chat_template:
             raise ValueError(
                 f"Tokenizer {self.source.name_or_path!r} has no chat template. Use a chat model, or give plain text."
             )
-        return self.source.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=True)
+        try:
+            return self.source.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template is a small program, and may raise anything
+            raise ValueError(
+                f"The chat template refuses {str(chat)[:80]}: {first_line(error)} Mend the chat."
+            ) from error

@@ -1,5 +1,6 @@
 """Every form of `prompts`, as one array of token ids for each prompt."""
 
+import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
@@ -17,11 +18,11 @@ _FORMS = "Give a string, token ids or a chat, or a list of those."
 def split_prompts(prompts: Any) -> Iterator[Any]:
     """The separate prompts in `prompts`, read lazily. Padded batches lose their padding."""
     if isinstance(prompts, xr.Dataset) and {"token", "attention_mask"} <= set(prompts):
-        padded = prompts[["token", "attention_mask"]].transpose(..., "position")
+        padded = with_positions(prompts[["token", "attention_mask"]])
         return _unpadded(padded["token"].values, padded["attention_mask"].values)
-    if isinstance(prompts, xr.DataArray) and "position" in prompts.dims:
-        ids = prompts.transpose(..., "position")
-        if "prompt_length" in ids.coords and ids["position"].dims:  # as in the `token` that tokenize gives
+    if isinstance(prompts, xr.DataArray) and "position" in (*prompts.dims, *prompts.coords):
+        ids = with_positions(prompts)
+        if "prompt_length" in ids.coords:  # as in the `token` that tokenize gives
             inside = (-ids["prompt_length"] <= ids["position"]) & (ids["position"] < ids["prompt_length"])
             return _unpadded(ids.values, inside.transpose(*ids.dims).values)
         prompts = ids
@@ -29,15 +30,22 @@ def split_prompts(prompts: Any) -> Iterator[Any]:
         return _unpadded(prompts["input_ids"], prompts["attention_mask"])
     if isinstance(prompts, str):
         return iter([prompts])
+    if isinstance(prompts, io.TextIOBase):
+        return (line.removeprefix("\ufeff").rstrip("\r\n") for line in prompts if line.strip())
     if isinstance(prompts, torch.Tensor | xr.DataArray | np.ndarray):
         prompts = np.atleast_1d(as_array(prompts))
     if isinstance(prompts, bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
-        raise ValueError(f"A {type(prompts).__name__} cannot be read as prompts. {_FORMS}")
+        raise ValueError(f"A value of type {type(prompts).__name__} cannot be read as prompts. {_FORMS}")
     items = iter(prompts)
     head = list(itertools.islice(items, 1))
     if head and isinstance(head[0], Integral | Mapping):
         return iter([[*head, *items]])
     return itertools.chain(head, items)
+
+
+def with_positions(tokens: Any) -> Any:
+    """`position` as the last dimension, even if a single one was selected."""
+    return (tokens if "position" in tokens.dims else tokens.expand_dims("position")).transpose(..., "position")
 
 
 def encode_prompts(

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
+from entoscope.plumbing import is_integer
 from entoscope.text.encoder import Encoder
 from entoscope.text.labels import variable
 from entoscope.text.prompts import as_ids, as_text, choose_bos, needs_bos, split_prompts
@@ -79,7 +80,7 @@ def decode(tokenizer: Any, tokens: Any, *, skip_special: bool = False) -> xr.Dat
     source = encoder.source
     if isinstance(tokens, xr.DataArray | xr.Dataset) and "prompt" in tokens.coords:
         labels = {"prompt": np.atleast_1d(tokens["prompt"].values)}
-    rows = [as_ids(row) for row in split_prompts(tokens)]
+    rows = [as_ids(row) for row in split_prompts([tokens] if is_integer(tokens) else tokens)]
     # A pad that is also the EOS can be told from it only by a mask.
     ignored = [-1] if source.pad_token_id in (None, source.eos_token_id) else [-1, source.pad_token_id]
     rows = [row[~np.isin(row, ignored)] for row in rows]

@@ -1,5 +1,6 @@
 """Running text as windows of tokens, in bounded memory."""
 
+import io
 import itertools
 import os
 import re
@@ -21,7 +22,8 @@ def windows(texts: Any, encoder: Callable[[], Encoder], window: int) -> Iterator
     """Token ids, each with whether it was cut from text. Strings are joined and cut; ids and chats are left whole."""
     if isinstance(texts, str) and "." in texts and os.path.isfile(texts):  # noqa: PTH113 - text need not be a valid path
         raise ValueError(f"{texts!r} is the name of a file, and would be read as a few words. Pass Path({texts!r}).")
-    items = read_lines(Path(texts)) if isinstance(texts, os.PathLike) else split_prompts(texts)
+    texts = read_lines(Path(texts)) if isinstance(texts, os.PathLike) else texts
+    items = texts if isinstance(texts, io.TextIOBase) else split_prompts(texts)
     for is_text, run in itertools.groupby(items, lambda item: isinstance(item, str)):
         if not is_text:
             yield from ((ids, False) for ids in encode_prompts(run, encoder, prepend_bos=None, default_bos=False))

@@ -98,6 +98,13 @@ def test_the_small_model_is_nn_transformer_with_causal_and_padding_masks():
     padded = model(*(nn.functional.pad(ids, (2, 1)) for ids in (source, target)))
     assert_close(padded[:, 2:-1], logits)
     assert padded.isfinite().all()
+    for arguments, message in [
+        ((source * 0, target), "all padding"),
+        ((source[:1], target), "a source for each"),
+        ((source, target, None, torch.ones(4, 4)), "does not suit"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model(*arguments)
 
 
 def test_the_small_model_learns_to_reverse_and_a_lens_reads_its_decoder():

@@ -1,5 +1,6 @@
 import copy
 import gc
+import io
 import weakref
 
 import numpy as np
@@ -30,7 +31,17 @@ def test_a_folder_a_module_and_a_bridge_give_one_answer(folder, bridge):
 
 def test_every_form_of_prompts_gives_the_same_tokens(folder):
     ids = [0, *tiny.tokenizer().encode("the cat")]
-    forms = ["the cat", "<s>the cat", ["the cat"], iter(["the cat"]), np.array(["the cat"]), ids, [ids], np.array(ids)]
+    forms = [
+        "the cat",
+        "<s>the cat",
+        ["the cat"],
+        iter(["the cat"]),
+        np.array(["the cat"]),
+        io.StringIO("the cat\n\n"),
+        ids,
+        [ids],
+        np.array(ids),
+    ]
     forms += [torch.tensor([ids]), [torch.tensor(ids)], {"input_ids": [[1, *ids]], "attention_mask": [[0, 1, 1, 1]]}]
     assert [ids_of(es.record(folder, form)) for form in forms] == [ids] * len(forms)
     assert ids_of(es.record(folder, "the cat", prepend_bos=False)) == ids[1:]
@@ -150,7 +161,7 @@ def test_progress_shows_on_request(capsys):
         ([[1.5, 2]], {}, "not a prompt"),
         ([[3, 300]], {}, "token id 300"),
         ("\ud800", {}, "not valid Unicode"),
-        (7, {}, "int cannot be read as prompts"),
+        (7, {}, "type int cannot be read as prompts"),
         ("a", {"sites": ["resid"]}, "Unknown site 'resid'.*resid.post"),
         ("a", {"sites": []}, "sites is empty"),
         ("a", {"layer": 3}, "layer 3 is out of range.*0 to 2"),

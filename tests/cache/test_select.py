@@ -72,3 +72,9 @@ def test_changing_an_array_leaves_the_cache_alone(cache):
 def test_a_selection_outside_says_what_is_there(cache, options, message):
     with pytest.raises(ValueError, match=message):
         es.activations(cache, "resid.post", **options)
+
+
+@pytest.mark.parametrize("selection", [{"prompt": [1]}, {"head": [2]}, {"neuron": slice(2, 4)}, {"layer": 1}])
+def test_a_sliced_cache_is_not_misread(cache, selection):
+    with pytest.raises(ValueError, match="do not exist|sliced inside the cache"):
+        es.activations(cache.isel(selection), "attn.z")

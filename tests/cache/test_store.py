@@ -97,3 +97,10 @@ def test_a_bfloat16_model_is_stored_as_float32_with_its_dtype_noted(tmp_path):
     cache = es.open_cache(tmp_path)
     assert cache.attrs["model_dtype"] == "bfloat16" and cache["activations/resid.post/activation"].dtype == "float32"
     assert (cache["readout/unembedding"].values == model.lm_head.weight.float().numpy()).all()
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_result_saved_inside_a_store_does_not_spoil_it(cache, tmp_path):
+    es.save_cache(cache, tmp_path)
+    es.logit_lens(es.activations(cache, "embed"), cache).to_zarr(tmp_path, group="mine", mode="a")
+    assert_same_cache(es.open_cache(tmp_path), cache)

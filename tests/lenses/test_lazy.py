@@ -55,6 +55,8 @@ def test_a_lazy_result_saves_and_loads_back_equal(root, client, tmp_path):
     lazy = READINGS["stream"](es.open_cache(root / "s", chunks={"prompt": 2}), None)
     lazy.to_zarr(tmp_path / "result", consolidated=False)
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "result", engine="zarr", consolidated=False), lazy.compute())
+    reopened = es.at_position(xr.open_zarr(tmp_path / "result", consolidated=False), [-1, 3])
+    xr.testing.assert_equal(reopened.compute(), es.at_position(lazy.compute(), [-1, 3]))
 
 
 def test_workers_read_the_weights_once_and_not_through_the_graph(client, tmp_path):

@@ -55,7 +55,7 @@ def test_chats_have_the_templates_tokens_and_transformers_continuation(real):
 
 
 def test_a_chat_needs_a_template_and_well_formed_messages(folder):
-    for chat, message in [(CHATS[0], "no chat template"), ([{"text": "a"}], "not a chat")]:
+    for chat, message in [(CHATS[0], "no chat template"), ([{"role": "user", "content": None}], "not a chat")]:
         with pytest.raises(ValueError, match=message):
             es.record(folder, chat)
 

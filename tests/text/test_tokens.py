@@ -35,6 +35,12 @@ def test_tokenize_matches_the_tokenizers_own_padding_and_leaves_it_unchanged(gpt
     assert (gpt2.backend_tokenizer.to_str(), gpt2.pad_token, gpt2.padding_side) == before
 
 
+def test_decode_takes_one_position_or_one_id(gpt2):
+    last = es.tokenize(gpt2, ["a b", "Hi"]).sel(position=-1)
+    assert es.decode(gpt2, last).values.tolist() == es.decode(gpt2, last.token).values.tolist() == [" b", "Hi"]
+    assert es.decode(gpt2, 17250).item() == "Hi"
+
+
 def test_bos_and_eos_are_added_once(gpt2):
     tokens = es.tokenize("gpt2", ["Hi", "<|endoftext|>Hi<|endoftext|>"], append_eos=True)
     assert tokens.token.values.tolist() == [[50256, 17250, 50256]] * 2
@@ -117,6 +123,7 @@ def test_the_causal_mask_is_joined_with_the_padding():
         (lambda t: es.tokenize(t, [1, 2]), "not text"),
         (lambda t: es.tokenize(t, "a", padding_side="top"), "'top'"),
         (lambda t: es.tokenize("./no/such/folder", "a"), "No tokenizer loads"),
+        (lambda t: es.record("distilgpt2", es.tokenize(t, "the cat")), "another tokenizer"),
         (lambda t: es.decode(t, [5, 999]), "999 is outside"),
         (lambda t: es.train_bpe("a", 258), "vocab_size=258.*259"),
         (lambda t: es.train_bpe([], 300), "no text"),

@@ -6,7 +6,7 @@ from typing import Any
 import google_crc32c
 from zarr.storage import WrapperStore
 
-from entoscope.cache.store.location import ROOT, Location, StoreError
+from entoscope.cache.store.location import ROOT, Location, StoreError, is_ours
 
 
 class GuardedStore(WrapperStore):
@@ -20,7 +20,7 @@ class GuardedStore(WrapperStore):
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         value = await self._store.get(key, prototype, byte_range)
-        if "/c/" not in key:
+        if "/c/" not in key or not is_ours(key):
             return value
         await self._confirm_identity(prototype)
         if value is None:

@@ -29,7 +29,7 @@ def describe_store(store: Store) -> str:
     }
     if "tokens" in cache.children:
         sizes = cache["tokens"].sizes
-        facts["prompts"] = f"{sizes['prompt']:,}, with {sizes['token_index']:,} tokens"
+        facts["prompts"] = f"{sizes['prompt_index']:,}, with {sizes['token_index']:,} tokens"
         facts["BOS"] = "added to text" if attrs["prepend_bos"] else "not added"
         facts["positions"] = summarise(attrs["positions"]) if "positions" in attrs else "all"
         facts["positions"] = "one for each prompt" if "prompt_positions" in attrs else facts["positions"]

@@ -8,7 +8,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from entoscope.cache.layout import FORMAT
+from entoscope.cache.layout import FORMAT, NODES
 from entoscope.plumbing import digest, first_line, write_text
 
 Store = str | os.PathLike[str]
@@ -59,7 +59,8 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except ValueError as error:
-            raise self.damaged(f"its {ROOT} is not valid JSON") from error
+            remedy = "Copy it again; or delete the folder, and record it again."
+            raise self.damaged(f"its {ROOT} is not valid JSON", remedy) from error
         attrs = root.get("attributes") if isinstance(root, dict) else None
         if not isinstance(attrs, dict) or "entoscope_format" not in attrs:
             return None
@@ -81,10 +82,16 @@ class Location:
         """A hidden neighbour of a local store."""
         return Path(self.path).with_name(f".{Path(self.path).name}.{role}")
 
-    def damaged(self, cause: str) -> StoreError:
-        return StoreError(f"Store {self.name!r} is damaged: {cause}. Copy it again, or record it again.")
+    def damaged(self, cause: str, remedy: str = "Copy it again, or record it with overwrite=True.") -> StoreError:
+        return StoreError(f"Store {self.name!r} is damaged: {cause}. {remedy}")
 
 
 def root_checksum(root: Root) -> str:
+    """It leaves out any groups that a user has added, which xarray lists in the root too."""
     attrs = {key: value for key, value in root["attributes"].items() if key != "store_checksum"}
-    return digest(json.dumps(root | {"attributes": attrs}, sort_keys=True))
+    listed = (root.get("consolidated_metadata") or {}).get("metadata", {})
+    return digest(json.dumps([attrs, {path: node for path, node in listed.items() if is_ours(path)}], sort_keys=True))
+
+
+def is_ours(path: str) -> bool:
+    return path.partition("/")[0] in NODES

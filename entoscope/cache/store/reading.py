@@ -10,7 +10,7 @@ from typing import Any
 import xarray as xr
 
 from entoscope.cache.layout import require_cache
-from entoscope.cache.store.location import ROOT, Location, Store, StoreError, root_checksum
+from entoscope.cache.store.location import ROOT, Location, Store, StoreError, is_ours, root_checksum
 
 Chunks = int | str | Mapping[str, Any] | None
 
@@ -64,7 +64,9 @@ def _open(location: Location, store_id: str | None = None) -> xr.DataTree:
     if store_id not in (None, attrs["store_id"]):
         raise replaced(location)
     guarded: Any = GuardedStore(location.zarr_store(read_only=True), location, attrs["store_id"])
-    return xr.open_datatree(guarded, engine="zarr", zarr_format=3, consolidated=True, decode_cf=False)
+    cache = xr.open_datatree(guarded, engine="zarr", zarr_format=3, consolidated=True, decode_cf=False)
+    foreign = [name for name in cache.children if not is_ours(name)]
+    return cache.drop_nodes(foreign) if foreign else cache
 
 
 @functools.lru_cache(maxsize=2)

@@ -17,14 +17,14 @@ from typing import Any
 import xarray as xr
 from filelock import FileLock, Timeout
 
-from entoscope.cache.layout import require_cache
+from entoscope.cache.layout import NODES, require_cache
 from entoscope.cache.store.location import Location, Store, StoreError
 from entoscope.cache.store.reading import plain
 from entoscope.cache.store.writer import StoreWriter
 
 Recipe = Mapping[str, Any]
 
-_NODES = "activations|readout|states|sublayers|tokens|vocabulary|weights"
+_NODES = "|".join(NODES)
 _OUR_FILE = re.compile(rf"(({_NODES})/(.+/)?)?zarr\.json|({_NODES})/.+/c(/\d+)+")
 _LITTER = re.compile(r"(.*/)?([^/]*\.[0-9a-f]{32}\.partial|\.DS_Store|Thumbs\.db)")
 
