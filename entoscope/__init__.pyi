@@ -29,9 +29,9 @@ from .lenses.stages import unembed as unembed
 from .lenses.translator_files import save_translators as save_translators
 from .lenses.translators import load_translators as load_translators
 from .model.tokenizing import tokenize as tokenize
+from .plots.attention import plot_attention as plot_attention
+from .plots.attribution import plot_attribution as plot_attribution
 from .plots.evaluation import plot_evaluation as plot_evaluation
-from .plots.heads import plot_attention as plot_attention
-from .plots.heads import plot_attribution as plot_attribution
 from .plots.lens import plot_lens as plot_lens
 from .plots.page import save_html as save_html
 from .plots.tokens import plot_tokens as plot_tokens

@@ -10,7 +10,7 @@ import xarray as xr
 from entoscope.cache import layout, selectors
 from entoscope.cache.layout import Tokens
 from entoscope.plumbing import require_count, summarise
-from entoscope.text.labels import Token
+from entoscope.text.labels import Token, variable
 
 Targets = Token | Sequence[Token] | np.ndarray | xr.DataArray | None
 TokenSets = Mapping[str, Token | Sequence[Token]] | None
@@ -61,7 +61,8 @@ def ask(
     coords: dict[str, np.ndarray] = {"top": np.arange(top_k)}
     shared, per_row = None, isinstance(targets, xr.DataArray) and bool({"prompt", "position"} & set(targets.dims))
     if isinstance(targets, xr.DataArray) and per_row:
-        x = x.assign_coords(_target=row_tokens(targets, x, cache, "targets"))
+        ids = row_tokens(targets, x, cache, "targets")
+        x = x.assign_coords(_target=ids, target=variable(ids.dims, layout.vocabulary_of(cache).labels(ids.values)))
     elif targets is not None:
         shared, coords["target"] = token_list(targets, cache, "targets")
     if token_sets is not None and not isinstance(token_sets, Mapping):

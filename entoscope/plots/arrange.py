@@ -76,6 +76,8 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
     labels = [" ".join(combination) for combination in itertools.product(*names)]
     for dim, coord in _TOKEN_COORDS.items():
         if coord in data.coords and data[coord].dims and set(data[coord].dims) <= set(dims) and dim in data.coords:
+            if dim not in dims and len(set(data[coord].values.flat)) == 1:
+                continue
             tokens = _matrix(data[coord], data, dims, [], ()).ravel()
             labels = [f"{label} {show_spaces(shorten(token))}" for label, token in zip(labels, tokens, strict=True)]
     if "generated" in data.coords and data["generated"].dims and set(data["generated"].dims) <= set(dims):

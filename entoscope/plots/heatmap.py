@@ -39,7 +39,10 @@ def heatmap(
         "hoverongaps": False,
         "textfont": {"size": 11},
     } | colours
-    size: Spec = {"height": 170 + min(max(rows, 4) * (_ROW if z.size <= MOST_LABELS or rows <= 32 else 16), 2400)}
+    size: Spec = {
+        "height": (195 if subtitle else 170)
+        + min(max(rows, 4) * (_ROW if z.size <= MOST_LABELS or rows <= 32 else 16), 2400)
+    }
     if labels is not None:
         trace["text" if z.size <= MOST_LABELS else "customdata"] = style.token_markup(labels, short=True)
     if z.size <= MOST_LABELS:
@@ -60,13 +63,11 @@ def heatmap(
     common = {"type": "category", "showgrid": False}
     layout = style.layout(
         title,
+        subtitle,
         xaxis=style.axis(grid.columns.title, side="top" if tall else "bottom", **common),
         yaxis=style.axis(grid.rows.title, autorange="reversed" if tall or down else True, **common),
         **size,
     )
-    if subtitle:
-        layout["title"]["subtitle"] = {"text": style.as_text(subtitle)}
-        layout["margin"]["t"] = 85
     if tall:
         layout["margin"]["t"] = 150
         layout["title"] |= {"y": 1, "yanchor": "top", "pad": {"t": 16}}

@@ -32,6 +32,10 @@ def plot_lens(
 def lens_grid(result: xr.Dataset, value: str = "probability", x: Dims = None, y: Dims = None) -> Grid:
     """The result may have been masked, or averaged, which leaves it no tokens."""
     require_result(result, value)
+    x, y = ([dims] if isinstance(dims, str) else dims for dims in (x, y))
+    if "top" in (*(x or ()), *(y or ())) and "top" in result.dims:  # each rank is then a cell of its own
+        result = result.rename(top="rank")
+        x, y = (dims and [{"top": "rank"}.get(dim, dim) for dim in dims] for dims in (x, y))
     result = (result if "top" in result.dims else result.expand_dims("top")).compute()
     filled = result[value].notnull()
     if "str_token" in result:
@@ -59,12 +63,16 @@ def lens_specs(
     data, hover = grid.data, _hover(grid, value)
     tokens = grid.values(data["str_token"], "top") if "str_token" in data else None
     colour = grid.values(data[value], "top")
+    apart = tokens is not None and "top" not in result[value].dims and "top" in result.dims
+    subtitle = f"The text is the lens's own token; the colour is the {value.replace('_', ' ')}." if apart else ""
     specs = []
     for top in tops:
         top = require_count("top", top, 0, data.sizes["top"] - 1)
         title = title_of(data, data.attrs) + (f", rank {data['top'].values[top]}" if data["top"].values[top] else "")
         z, colours = _colours(value, colour[..., top])
-        specs.append(heatmap(grid, title, z, hover, None if tokens is None else tokens[..., top], colours))
+        specs.append(
+            heatmap(grid, title, z, hover, None if tokens is None else tokens[..., top], colours, subtitle=subtitle)
+        )
     return specs
 
 

@@ -47,14 +47,15 @@ def categories(labels: Iterable[str]) -> list[str]:
     return marked
 
 
-def layout(title: str, **settings: Any) -> Spec:
+def layout(title: str, subtitle: str = "", **settings: Any) -> Spec:
+    under = {"subtitle": {"text": as_text(subtitle)}} if subtitle else {}
     return {
-        "title": {"text": as_text(title), "x": 0, "xref": "paper", "font": {"size": 15}},
+        "title": {"text": as_text(title), "x": 0, "xref": "paper", "font": {"size": 15}} | under,
         "font": {"family": "system-ui, 'DejaVu Sans', sans-serif", "size": 12, "color": "#222"},
         "hoverlabel": {"align": "left", "bgcolor": "white", "font": {"color": "#222"}},
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
-        "margin": {"t": 60, "b": 60, "l": 70, "r": 30},
+        "margin": {"t": 85 if subtitle else 60, "b": 60, "l": 70, "r": 30},
     } | settings
 
 
@@ -62,9 +63,9 @@ def axis(title: str, **settings: Any) -> Spec:
     return {"title": {"text": as_text(title)}, "automargin": True, "zeroline": False, "gridcolor": "#e6e6e6"} | settings
 
 
-def index_axis(title: str, count: int) -> Spec:
-    """Ticks at whole numbers alone."""
-    return axis(title, dtick=1 + count // 25, tick0=0)
+def index_axis(title: str, labels: np.ndarray) -> Spec:
+    """Ticks at these labels alone."""
+    return axis(title, tickvals=labels[:: 1 + len(labels) // 25].tolist())
 
 
 def line(name: str, x: Any, y: Any, number: int) -> Spec:

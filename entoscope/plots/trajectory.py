@@ -40,7 +40,7 @@ def plot_trajectory(result: xr.Dataset, *, value: str = "probability", x: str = 
     for index in itertools.product(*(range(values.sizes[dim]) for dim in others)):
         line = values.isel(dict(zip(others, index, strict=True)))
         if line.notnull().any():
-            name = ", ".join(describe(line, others or ["target"])).removeprefix("target ") or value
+            name = ", ".join(describe(line, list(dict.fromkeys([*others, "target"])))).removeprefix("target ") or value
             lines.append(style.line(name, line[x].values, line.values + is_rank, len(lines)))
     if is_rank:
         worst = math.log10(np.nanmax(values.values + 1, initial=10))
@@ -48,6 +48,12 @@ def plot_trajectory(result: xr.Dataset, *, value: str = "probability", x: str = 
         y = style.axis("target rank + 1 (log scale; 1 is the best token)", **scale)
     else:
         y = style.axis(value.replace("_", " "), rangemode="normal" if "log" in value else "tozero")
-    axes = {"xaxis": style.index_axis(x, values.sizes[x]), "yaxis": y}
-    layout = style.layout(title_of(values, result.attrs), hovermode="x unified", showlegend=True, height=420, **axes)
+    axes = {"xaxis": style.index_axis(x, values[x].values), "yaxis": y}
+    layout = style.layout(
+        title_of(values, result.attrs),
+        hovermode="x unified",
+        showlegend=True,
+        height=max(420, 150 + 20 * len(lines)),
+        **axes,
+    )
     return style.figure({"data": lines, "layout": layout})

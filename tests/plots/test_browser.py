@@ -95,10 +95,11 @@ def test_attention_and_masks(show, cache):
 
 def test_attribution_and_evaluation(show):
     parts = xr.Dataset(
-        {"total": 2.0, "attention": (("layer", "head"), [[1.5, -0.5]])}, {"target": "<b>", "versus": "$x$"}
+        {"total": 2.0, "mlp": ("layer", [1.0]), "attention": (("layer", "head"), [[1.5, -0.5]])},
+        {"target": "<b>", "versus": "$x$"},
     )
     scores = xr.Dataset({"kl": (("lens", "state"), [[3.0, 1.0]])}, {"lens": ["<b>"]})
-    page = show([es.plot_attribution(parts), es.plot_evaluation(scores)])
+    page = show([es.plot_attribution(parts), es.plot_evaluation(scores), es.plot_attribution(parts, value="mlp")])
     assert "<b> − $x$" in texts(page, ".gtitle")[0] and texts(page, ".legendtext") == ["<b>"]
     assert "1.5" in hover(page, ".heatmap-label") and "3" in hover(page, ".point")
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import xarray as xr
 
 import entoscope as es
 
@@ -52,3 +53,22 @@ def test_figures_say_what_they_lack(cache, result):
     ]:
         with pytest.raises(ValueError, match=message):
             draw()
+
+
+def test_the_strongest_neurons_and_the_mlps_are_bars(cache):
+    parts = es.attribute(cache, " cat", "a", neurons=True)
+    mean = parts.mlp.mean("prompt").values
+    (bars,) = es.plot_attribution(parts, value="mlp").data
+    assert len(bars.x) == 30 and bars.y[-1] == "L{} N{}".format(*np.unravel_index(mean.argmax(), mean.shape))
+    np.testing.assert_allclose(es.plot_attribution(parts.sum("neuron"), value="mlp").data[0].x, mean.sum(1), atol=1e-5)
+
+
+def test_lines_name_each_prompts_own_target(cache):
+    targets = xr.DataArray([" cat", "a", "b"], dims="prompt")
+    result = es.logit_lens(es.activations(cache, "resid.post", position=-1), cache, targets=targets)
+    assert es.plot_trajectory(result).data[2].name == "prompt 2, target b"
+
+
+def test_ranks_can_be_an_axis(cache):
+    result = es.parameter_lens(es.weights(cache, "mlp.post", layer=0, neuron=[3, 9]), cache)
+    np.testing.assert_array_equal(es.plot_lens(result, x="top").data[0].z, result.probability)

@@ -1,4 +1,4 @@
-"""Attribution by head, and attention patterns."""
+"""Attention patterns and masks."""
 
 from typing import TYPE_CHECKING
 
@@ -11,30 +11,6 @@ from entoscope.plots.heatmap import BLUES, heatmap, numbers, places
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
-
-
-def plot_attribution(result: xr.Dataset) -> "Figure":
-    """What each head adds to the logit, in the result of `attribute`: the mean over its prompts and positions."""
-    if not isinstance(result, xr.Dataset) or not {"attention", "total"} <= set(result):
-        raise ValueError(f"This {type(result).__name__} is not an attribution. Pass the result of attribute.")
-    rows, mean = int(result["total"].count()), result.mean(result["total"].dims)
-    shares = mean["attention"].expand_dims([dim for dim in ("layer", "head") if dim not in mean["attention"].dims])
-    grid = arrange(shares.to_dataset(), shares.notnull(), "head", "layer")
-    z = grid.values(shares)
-    limit = float(np.nanmax(np.abs(z))) or 1.0
-    labels = np.where(np.abs(z) >= limit / 20, numbers(z, ".2f"), "")
-    tokens = {name: set(result[name].values.flat) - {""} for name in ("target", "versus") if name in result.coords}
-    what = " − ".join(style.show_spaces(*each) if len(each) == 1 else name for name, each in tokens.items())
-    title = f"Attribution of the logit: {what or 'target'}" + (f", mean of {rows}" if rows > 1 else "")
-    parts = (
-        f"{name} {float(mean[name].sum()):.2f}" for name in ("attention", "mlp", "embedding", "bias") if name in mean
-    )
-    colours = {"colorscale": "RdBu", "zmin": -limit, "zmax": limit, "zmid": 0}
-    colours["colorbar"] = {"title": {"text": "logit added", "side": "right"}}
-    subtitle = f"total {float(mean['total']):.2f}: {', '.join(parts)}"
-    return style.figure(
-        heatmap(grid, title, z, places(grid) + "<br>" + numbers(z, ".4g"), labels, colours, subtitle=subtitle)
-    )
 
 
 def plot_attention(pattern: xr.DataArray) -> "Figure":
