@@ -31,6 +31,9 @@ def plot_evaluation(scores: xr.Dataset | xr.DataArray, *, value: str = "kl") -> 
     ]
     name = scores.attrs.get("model_name") or scores.attrs.get("base_model_name_or_path", "")
     scale = {"range": [0, 1]} if value == "top1" else {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
-    axes = {"xaxis": style.index_axis("state", scores["state"].values), "yaxis": style.axis(_TITLES[value], **scale)}
+    axes: style.Spec = {
+        "xaxis": style.index_axis("state", scores["state"].values),
+        "yaxis": style.axis(_TITLES[value], **scale),
+    }
     layout = style.layout(f"Lenses on {name}", hovermode="x unified", showlegend=True, height=420, **axes)
     return style.figure({"data": lines, "layout": layout})

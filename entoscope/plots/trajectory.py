@@ -48,7 +48,7 @@ def plot_trajectory(result: xr.Dataset, *, value: str = "probability", x: str = 
         y = style.axis("target rank + 1 (log scale; 1 is the best token)", **scale)
     else:
         y = style.axis(value.replace("_", " "), rangemode="normal" if "log" in value else "tozero")
-    axes = {"xaxis": style.index_axis(x, values[x].values), "yaxis": y}
+    axes: style.Spec = {"xaxis": style.index_axis(x, values[x].values), "yaxis": y}
     layout = style.layout(
         title_of(values, result.attrs),
         hovermode="x unified",

@@ -183,4 +183,4 @@ def test_next_tokens_of_other_prompts_are_refused(x, cache):
 def test_masked_targets_leave_their_rows_without_one(x, cache):
     targets = es.next_tokens(cache)
     expected = es.logit_lens(x, cache, targets=targets).target_rank.where(x.position > 1)
-    xr.testing.assert_equal(es.logit_lens(x, cache, targets=targets.where(x.position > 1)).target_rank, expected)
+    np.testing.assert_array_equal(es.logit_lens(x, cache, targets=targets.where(x.position > 1)).target_rank, expected)

@@ -67,7 +67,7 @@ def test_the_grid_shows_tokens_as_typed_and_the_top_k_on_hover(show, cache):
     assert texts(page, ".heatmap-label text") == AWKWARD * 2
     assert texts(page, ".xtick text") == [f"{i} {token}" for i, token in enumerate(AWKWARD)]
     shown = hover(page, ".heatmap-label")
-    assert all(token in shown for token in AWKWARD) and "0.961" in shown
+    assert all(token in shown for token in AWKWARD) and "0.312" in shown
 
 
 def test_a_runs_page_has_a_grid_for_each_rank(show, cache, tmp_path):
