@@ -83,16 +83,16 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
     top = RunningTopK(len(rows), query.top_k, rows.device)
     ranks = None if query.targets is None else RunningRanks(logits, query.targets.clamp(min=0))
     divergence = query.reference and _RunningDivergence(query.reference)
-    softmax = _RunningSoftmax()
+    softmax, needs_logs = _RunningSoftmax(), bool(query.entropy or divergence)
     entropies, set_masses = [], []
     for span in spans:
         tile = logits(span)
         if ranks:
             ranks.update(tile, span.start)
-        weights = softmax.update(tile, top.update(tile, span.start))
+        weights = softmax.update(tile, top.update(tile, span.start), keep_tile=needs_logs)
         if query.sets is not None:
             set_masses.append(linear(weights, query.sets[:, span]))
-        if query.entropy or divergence:
+        if needs_logs:
             softmax.to_log_weights(tile)
         if divergence:
             divergence.update(tile, span)
@@ -124,9 +124,13 @@ class _RunningSoftmax:
         self._peaks: list[Tensor] = []
         self._log_weights: list[Tensor] = []
 
-    def update(self, tile: Float[Tensor, "row column"], best: Int[Tensor, "row 1"]) -> Float[Tensor, "row column"]:
-        weights = tile.softmax(1)
+    def update(
+        self, tile: Float[Tensor, "row column"], best: Int[Tensor, "row 1"], *, keep_tile: bool
+    ) -> Float[Tensor, "row column"]:
         self._peaks.append(tile.gather(1, best))
+        weights = torch.softmax(
+            tile, 1, out=torch.empty_like(tile) if keep_tile else tile
+        )  # in place, it stays in cache
         self._log_weights.append(weights.gather(1, best).log())
         return weights
 
@@ -154,7 +158,7 @@ class _RunningDivergence:
 
     def update(self, lens_log_weights: Float[Tensor, "row column"], span: slice) -> None:
         tile = self._logits(span)
-        weights = self._softmax.update(tile, best_columns(tile, block_maxima(tile)))
+        weights = self._softmax.update(tile, best_columns(tile, block_maxima(tile)), keep_tile=True)
         self._softmax.to_log_weights(tile)
         own = tile.mul_(weights).sum(1, keepdim=True)
         cross = weights.index_select(0, self._index).mul_(lens_log_weights).sum(1, keepdim=True)
