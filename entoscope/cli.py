@@ -1,5 +1,7 @@
 """The `entoscope` command. Heavy libraries load inside each command, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import os
 import re
@@ -265,6 +267,7 @@ def main(arguments: list[str] | None = None) -> int:
     """Run a command. A user's mistake is one line on standard error."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    atexit.register(gc.freeze)  # or Python spends a third of a second on torch's objects as it exits
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has every token
     arguments = sys.argv[1:] if arguments is None else arguments

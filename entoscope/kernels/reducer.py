@@ -16,6 +16,7 @@ from entoscope.kernels.top_k import RunningTopK, best_columns, block_maxima
 
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
 TILES = {"cpu": (512, 4096), "cuda": (32768, 16384)}
+_TILES_ALIVE = 8  # at most, with ranks, entropy and KL, and a margin
 
 
 class Reference(NamedTuple):
@@ -45,22 +46,32 @@ class Query(NamedTuple):
 
 def reduce_vocabulary(vectors: Float[Tensor, "row width"], readout: Readout, query: Query) -> dict[str, Tensor]:
     """Answer `query` for each row. A row that is not finite costs nothing, and gets NaN and token -1."""
-    tile_rows, tile_columns = TILES.get(vectors.device.type, TILES["cpu"])
+    tile_rows, tile_columns = _tile_shape(vectors.device)
     (wanted,) = vectors.sum(1).isfinite().nonzero(as_tuple=True)
     if query.reference:
         wanted = wanted[
             query.reference.state_of_row[wanted].argsort(stable=True)
         ]  # so that a tile needs few references
-    results = blank_results(len(vectors), query, vectors.device)
+    results = _blank_results(len(vectors), query, vectors.device)
     for rows in wanted.tensor_split(math.ceil(len(wanted) / tile_rows)) if len(wanted) else ():
-        columns = tile_columns * (tile_rows // len(rows))
+        # Few rows take wider tiles, except on a GPU, where one tile of an odd width would miss the tensor cores.
+        columns = tile_columns if vectors.is_cuda else tile_columns * (tile_rows // len(rows))
         spans = [slice(start, start + columns) for start in range(0, readout.matrix.vocab, columns)]
         for name, values in _reduce_tiles(readout.bind(vectors[rows]), spans, query.take(rows), rows).items():
             results[name][rows] = values.to(results[name].dtype)
     return results
 
 
-def blank_results(rows: int, query: Query, device: torch.device) -> dict[str, Tensor]:
+def _tile_shape(device: torch.device) -> tuple[int, int]:
+    rows, columns = TILES.get(device.type, TILES["cpu"])
+    if device.type == "cuda":
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        room = (torch.cuda.mem_get_info(device)[0] + spare) // (_TILES_ALIVE * 4 * columns)
+        rows = min(rows, max(room, 64))
+    return rows, columns
+
+
+def _blank_results(rows: int, query: Query, device: torch.device) -> dict[str, Tensor]:
     """What `query` reports for rows that were not read."""
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("logit", "probability"), (query.top_k,))
     if query.targets is not None:

@@ -124,7 +124,9 @@ def wrap(model: Any, name: str) -> Bridge:
     """A bridge around `model`, whose modules it rewrites. It gets no tokenizer, which it would change too."""
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    architecture = next(c.__name__ for c in type(model).__mro__ if c.__module__.startswith("transformers"))
+    architecture = next(
+        (c for c in type(model).__mro__ if c.__module__.startswith("transformers")), type(model)
+    ).__name__
     model.config._attn_implementation = "eager"  # no other kind exposes the attention pattern
     try:
         return build_bridge_from_module(model, architecture, hf_config=model.config, model_name=name)

@@ -87,6 +87,10 @@ def test_a_store_can_be_saved_over_itself(cache, tmp_path):
 def test_opening_what_is_not_a_store_says_so(tmp_path):
     with pytest.raises(FileNotFoundError, match="no store at"):
         es.open_cache(tmp_path / "nothing")
+    with pytest.raises(es.StoreError, match="cannot be reached"):
+        es.open_cache("nosuchprotocol://a")
+    with pytest.raises(ValueError, match="in its path"):
+        es.open_cache("memory://runs/*")
     with pytest.raises(es.StoreError, match="not an entoscope store"):
         es.open_cache(tmp_path)
 

@@ -1,7 +1,10 @@
 """Where a store lies, and its root document: the one file that says what the store is and whether it is whole."""
 
+import contextlib
+import glob
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +29,13 @@ class Location:
         if not isinstance(store, str | os.PathLike) or not os.fspath(store):
             raise ValueError(f"{store!r} is not a store. Give a path or an fsspec URL.")
         self.name = os.fspath(store)
-        try:
+        with self._reaching():
             self.fs, self.path = fsspec.url_to_fs(self.name)
-        except (ImportError, ValueError) as error:
-            raise ValueError(f"Store {self.name!r} cannot be reached: {first_line(error)}") from error
         self.is_local = isinstance(self.fs, LocalFileSystem)
         self.path = str(Path(self.path).resolve()) if self.is_local else self.path.rstrip("/")
         self.url = self.path if self.is_local else self.name
+        if not self.is_local and glob.has_magic(self.path):  # fsspec would take it for a pattern when deleting
+            raise ValueError(f"Store {self.name!r} has *, ? or [ in its path. Choose a name without them.")
 
     def zarr_store(self, *, read_only: bool) -> Any:
         from zarr.storage import FsspecStore, LocalStore
@@ -43,7 +46,19 @@ class Location:
 
     def exists(self) -> bool:
         self.fs.invalidate_cache()
-        return self.fs.exists(self.path)
+        with self._reaching():
+            return self.fs.exists(self.path)
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """Each backend has errors of its own for a missing package, credential or connection."""
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            raise
+        except Exception as error:
+            remedy = "Check the path, and any credentials."
+            raise StoreError(f"Store {self.name!r} cannot be reached: {first_line(error)} {remedy}") from error
 
     def files(self, *, top_level: bool = False) -> dict[str, int]:
         """The size of each file by its path within the store; or only of what lies at the top, folders too."""
@@ -55,10 +70,12 @@ class Location:
     def read_root(self) -> Root | None:
         """None if no entoscope store is here."""
         try:
-            root = json.loads(self.fs.cat_file(f"{self.path}/{ROOT}"))
+            with self._reaching():
+                text = self.fs.cat_file(f"{self.path}/{ROOT}")
+            root = json.loads(text)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except ValueError as error:
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
             remedy = "Copy it again; or delete the folder, and record it again."
             raise self.damaged(f"its {ROOT} is not valid JSON", remedy) from error
         attrs = root.get("attributes") if isinstance(root, dict) else None
