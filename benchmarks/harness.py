@@ -1,7 +1,5 @@
 """Timing contenders side by side, and printing the result as a Markdown table."""
 
-import contextlib
-import ctypes
 import gc
 import statistics
 import threading
@@ -11,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import psutil
+
+from entoscope.plumbing import release_freed_memory
 
 Work = Callable[[], Any]
 
@@ -37,8 +37,7 @@ def medians(works: list[Work], rounds: int = 5, at_least: float = 2) -> list[flo
 def peak_megabytes(work: Work) -> float:
     """How far resident memory rises during `work`, its result included."""
     gc.collect()
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory that was freed earlier would hide the rise
+    release_freed_memory()  # or memory that was freed earlier would hide the rise
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 

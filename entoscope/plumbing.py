@@ -1,7 +1,9 @@
 """Small services that every layer uses: whole-file writes, progress bars, digests and wording of errors."""
 
 import contextlib
+import ctypes
 import os
+import platform
 import uuid
 from collections.abc import Iterable, Iterator
 from numbers import Integral
@@ -41,6 +43,12 @@ def progress_bar(progress: bool | None, description: str, total: int | None, uni
     disable = None if progress is None else not progress
     delay = 0 if progress else 2
     return tqdm(desc=description, total=total, unit=unit, unit_scale=True, disable=disable, delay=delay, leave=False)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what is freed, and over many arrays of differing sizes its heap creeps up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def digest(*parts: Any) -> str:

@@ -88,8 +88,8 @@ class Recorder:
     def _sinks(
         self, capture: Capture, array: np.ndarray, prompts: np.ndarray, first: int, kept: np.ndarray
     ) -> list[tuple[Place, Sink]]:
-        starts = self.starts(capture) - self.starts(capture)[first]
-        rows = torch.from_numpy(np.concatenate([np.arange(*starts[prompt : prompt + 2]) for prompt in prompts]))
+        starts = self.starts(capture)
+        rows = torch.from_numpy(np.concatenate([np.arange(*starts[p : p + 2]) for p in prompts]) - starts[first])
         wanted = kept[:, :, None] & np.tri(kept.shape[1], dtype=bool) if capture.pairs else kept
         cells = None if wanted.all() else torch.from_numpy(np.flatnonzero(wanted))
         pattern = "batch head query key -> (batch query key) head" if capture.pairs else "b p ... -> (b p) ..."

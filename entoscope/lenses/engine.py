@@ -20,7 +20,7 @@ from entoscope.lenses.cells import Cells, Slab
 from entoscope.lenses.questions import Output, Questions
 from entoscope.lenses.routes import Projector, Route, model_readout, route_readout
 from entoscope.lenses.summing import Summing
-from entoscope.plumbing import progress_bar
+from entoscope.plumbing import progress_bar, release_freed_memory
 from entoscope.sites import SITES
 
 BLOCK_NUMBERS = {"cpu": 2**22, "cuda": 2**25}
@@ -45,15 +45,15 @@ def compute(x: xr.DataArray, cache: xr.DataTree, job: Job, progress: bool | None
     cells = Cells(x, job.summing, device, by_weights=by_weights)
     outputs = job.outputs(cache)
     flat = {name: np.full((cells.count, *out.sizes.values()), out.blank) for name, out in outputs.items()}
-    reader = _Reader(x, cache, job, cells, device)
+    reader, vocabulary = _Reader(x, cache, job, cells, device), job.questions and layout.vocabulary_of(cache)
     bar = progress_bar(progress, "Reading", int(cells.wanted.sum()), " rows")
     with bar, torch.no_grad(), torch.autocast(device.type, enabled=False):
         for places, answers in reader.answers():
             for name, values in answers.items():
                 flat[name][places] = values.cpu().numpy().reshape(len(places), *flat[name].shape[1:])
+            if vocabulary:
+                flat["str_token"][places] = vocabulary.labels(flat["token"][places])
             bar.update(len(places))
-    if job.questions:
-        flat["str_token"] = layout.vocabulary_of(cache).labels(flat["token"])
     return {name: values.reshape((*cells.sizes.values(), *values.shape[1:])) for name, values in flat.items()}
 
 
@@ -82,7 +82,9 @@ class _Reader:
         cell_width = self._cells.rank if self._factoring_pays(self._cells.rows) else width
         # With KL a block takes few positions and many layers, which then share each final prediction.
         most_rows = budget // 2**15 if self._kl else budget // 2**10
-        for block in self._cells.blocks(cell_width=cell_width, budget=budget, most_rows=most_rows):
+        for count, block in enumerate(self._cells.blocks(cell_width=cell_width, budget=budget, most_rows=most_rows)):
+            if count % 4 == 3:
+                release_freed_memory()
             for places, vectors, through in self._rows(block, readout, budget // width):
                 if questions and through:
                     yield places, self._reduce(vectors, through, self._query(questions, places))

@@ -6,6 +6,7 @@ import numpy as np
 
 from entoscope.cache.capture import Recorder
 from entoscope.cache.store.writer import StoreWriter
+from entoscope.plumbing import release_freed_memory
 
 # A window is sorted by length into batches, so it must hold a few of them.
 WINDOW_BYTES, WINDOW_TOKENS = 2**27, {"cpu": 8192, "cuda": 65536}
@@ -29,6 +30,7 @@ def stream(recorder: Recorder, store: StoreWriter, advance: Callable[[int], obje
         for capture, writer in writers.items():
             writer.append(int(recorder.starts(capture)[first]), arrays.pop(capture.path))
         first = stop
+        release_freed_memory()
 
 
 def _last_up_to(totals: np.ndarray, limit: int) -> int:
