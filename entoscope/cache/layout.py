@@ -108,8 +108,8 @@ def layer_slice(node: Any, name: str, layer: int) -> np.ndarray:
 
 
 def array(node: Any, name: str) -> np.ndarray:
-    """A whole variable, read-only. xarray keeps it after the first read from a store."""
-    values = node.variables[name].values
+    """A whole variable, read-only. It is read from a store once, and is then always the same object."""
+    values = node.variables[name].load().values
     values.flags.writeable = False
     return values
 

@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import entoscope as es
+from entoscope.cache.layout import token_matrix
 from tests import tiny
 from tests.conftest import GPT2_SITES, TEXTS
 
@@ -26,6 +27,12 @@ def test_a_saved_cache_opens_whole(cache, tmp_path):
     es.save_cache(es.open_cache(tmp_path / "a"), tmp_path / "b")
     assert_same_cache(es.open_cache(tmp_path / "b"), cache, rtol=0, atol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+def test_a_stores_unembedding_stays_one_object_so_that_it_moves_to_a_device_once(cache, tmp_path):
+    es.save_cache(cache, tmp_path)
+    stored = es.open_cache(tmp_path)
+    assert token_matrix(stored, "unembedding") is token_matrix(stored, "unembedding")
 
 
 def test_recording_to_a_store_gives_the_cache_in_memory(cache, tmp_path):

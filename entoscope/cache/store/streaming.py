@@ -9,7 +9,7 @@ from entoscope.cache.store.writer import StoreWriter
 from entoscope.plumbing import release_freed_memory
 
 # A window is sorted by length into batches, so it must hold a few of them.
-WINDOW_BYTES, WINDOW_TOKENS = 2**27, {"cpu": 8192, "cuda": 65536}
+WINDOW_BYTES, WINDOW_TOKENS = 2**28, {"cpu": 8192, "cuda": 65536}
 
 
 def stream(recorder: Recorder, store: StoreWriter, advance: Callable[[int], object]) -> None:
@@ -22,7 +22,7 @@ def stream(recorder: Recorder, store: StoreWriter, advance: Callable[[int], obje
     first = min(_last_up_to(recorder.starts(capture), writer.written) for capture, writer in writers.items())
     advance(int(tokens_before[first]))
     most_tokens = WINDOW_TOKENS.get(recorder.model.device.type, WINDOW_TOKENS["cpu"])
-    most_bytes = WINDOW_BYTES * most_tokens // WINDOW_TOKENS["cpu"]
+    most_bytes = WINDOW_BYTES * min(most_tokens // WINDOW_TOKENS["cpu"], 4)
     while first < count:
         by_bytes = _last_up_to(recorder.bytes_before, recorder.bytes_before[first] + most_bytes)
         stop = max(first + 1, min(by_bytes, _last_up_to(tokens_before, tokens_before[first] + most_tokens)))

@@ -11,7 +11,7 @@ import xarray as xr
 
 from entoscope.cache.store.location import Location, root_checksum
 
-_ROW_CHUNK_BYTES, _MOST_ROWS = 2**19, 256  # small, so that one prompt's share is read with little else
+_ROW_CHUNK_BYTES, _MOST_ROWS = 2**20, 256  # small, so that one prompt's share is read with little else
 _OTHER_CHUNK_BYTES = 2**23
 _CHECKSUM_BYTES = 4
 
