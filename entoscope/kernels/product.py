@@ -37,7 +37,12 @@ def linear(
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel()
     if not (plain and x.ndim > 1 and _has_onednn()):
         return functional.linear(x, weight, bias)
-    return _onednn_linear(x, dense(weight), bias if bias is None else bias.contiguous())
+    weight, bias, rows = dense(weight), bias if bias is None else bias.contiguous(), x.numel() // x.shape[-1]
+    if rows < 256 or not rows % 16:
+        return _onednn_linear(x, weight, bias)
+    # oneDNN keeps compiled code for each shape, which over a corpus of uneven lengths comes to hundreds of MB.
+    padded = functional.pad(x.reshape(rows, -1), (0, 0, 0, -rows % 16))
+    return _onednn_linear(padded, weight, bias)[:rows].view(*x.shape[:-1], -1)
 
 
 def dense(weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "d_out d_in"]:

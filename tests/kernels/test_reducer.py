@@ -120,6 +120,6 @@ def test_linear_matches_torch_for_any_strides(device):
     torch.manual_seed(0)
     with torch.device(device):
         x, weight, bias = torch.randn(3, 10, 14), torch.randn(14, 14), torch.randn(28)[::2]
-    for rows in (x, x[:, ::2], x[0, :1].expand(4, 14), x[0].T.contiguous().T, x[0, 0]):
+    for rows in (x, x[:, ::2], x[0, :1].expand(4, 14), x[0].T.contiguous().T, x[0, 0], x.repeat(9, 1, 1)):
         for matrix in (weight, weight.T, weight.repeat(1, 2)[:, ::2]):
             close(linear(rows, matrix, bias), rows @ matrix.T + bias)
