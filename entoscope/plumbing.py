@@ -32,6 +32,11 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
             draft.unlink(missing_ok=True)
 
 
+def file_in_the_way(folder: Path) -> Path | None:
+    """A file that lies where `folder`, or a folder above it, would have to be."""
+    return next((path for path in (folder, *folder.parents) if path.is_file()), None)
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Write a UTF-8 file whole or not at all."""
     with replacing(Path(path)) as (draft,):

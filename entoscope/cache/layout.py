@@ -92,6 +92,12 @@ def vocab_size(cache: xr.DataTree) -> int:
     return cache["readout"].sizes["vocab"]
 
 
+def readout_arrays(cache: xr.DataTree) -> dict[str, np.ndarray]:
+    """What reading a state takes, which leaves out the embedding."""
+    node = cache["readout"]
+    return {str(name): array(node, str(name)) for name in node.variables if name != "embedding"}
+
+
 def token_matrix(cache: xr.DataTree, projection: str) -> np.ndarray:
     """The "embedding" or the "unembedding", over `[vocab, d_model]`. Tied ones are kept once."""
     node = cache["readout"]

@@ -100,7 +100,7 @@ def _split(
     cache: xr.DataTree, rows: np.ndarray, tokens: list[np.ndarray], mlp_site: str, neurons: bool
 ) -> dict[str, Tensor]:
     readout, unembedding = cache["readout"], layout.token_matrix(cache, "unembedding")
-    arrays = {str(name): layout.array(readout, str(name)) for name in readout.variables if name != "embedding"}
+    arrays = layout.readout_arrays(cache)
 
     def difference(table: np.ndarray) -> Tensor:
         first, *second = (to_tensor(table[ids]) for ids in tokens)

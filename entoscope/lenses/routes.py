@@ -29,9 +29,7 @@ class Route(NamedTuple):
 
 
 def model_readout(cache: xr.DataTree, device: torch.device) -> Readout:
-    node = cache["readout"]
-    arrays = {str(name): layout.array(node, str(name)) for name in node.variables if name != "embedding"}
-    return build_readout(arrays, node.attrs, device)
+    return build_readout(layout.readout_arrays(cache), cache["readout"].attrs, device)
 
 
 def route_readout(route: Route, cache: xr.DataTree, device: torch.device) -> Readout:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from entoscope.plumbing import first_line, replacing
+from entoscope.plumbing import file_in_the_way, first_line, replacing
 
 SPACE = "AlignmentResearch/tuned-lens"
 WEIGHT_DIMS, BIAS_DIMS = ("state", "d_out", "d_model"), ("state", "d_out")
@@ -63,7 +63,7 @@ def save_translators(translators: xr.Dataset, folder: str | os.PathLike[str]) ->
 
 def require_translator_folder(folder: Path) -> None:
     """A model's folder has a config.json too, which must not be lost."""
-    if file := next((path for path in (folder, *folder.parents) if path.is_file()), None):
+    if file := file_in_the_way(folder):
         raise FileExistsError(f"{file} is a file, and translators are a folder. Choose another path.")
     config = folder / "config.json"
     if config.exists() and not ((folder / "params.pt").exists() and b"base_model_name" in config.read_bytes()):

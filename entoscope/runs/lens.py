@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from entoscope.kernels.devices import Device
-from entoscope.plumbing import require_count
+from entoscope.plumbing import file_in_the_way, require_count
 from entoscope.runs.collector import Collector
 from entoscope.runs.config import LensInput
 from entoscope.runs.files import as_entry
@@ -48,7 +48,7 @@ class Lens:
     ) -> Collector | None:
         """Run `input`. With `save_dir`, write result.csv, result.html and config.json there."""
         folder = None if save_dir is None else Path(save_dir)
-        if folder and (file := next((path for path in (folder, *folder.parents) if path.is_file()), None)):
+        if folder and (file := file_in_the_way(folder)):
             raise NotADirectoryError(
                 f"{file} is a file, so results cannot be saved in {folder}. Choose another folder."
             )
