@@ -9,10 +9,11 @@ from einops import reduce
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from entoscope.kernels.blocks import Blocks
 from entoscope.kernels.product import Product, linear
 from entoscope.kernels.ranks import RunningRanks
 from entoscope.kernels.readout import Readout
-from entoscope.kernels.top_k import RunningTopK, best_columns, block_maxima
+from entoscope.kernels.top_k import RunningTopK
 
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
 TILES = {"cpu": (512, 4096), "cuda": (32768, 16384)}
@@ -48,10 +49,8 @@ def reduce_vocabulary(vectors: Float[Tensor, "row width"], readout: Readout, que
     """Answer `query` for each row. A row that is not finite costs nothing, and gets NaN and token -1."""
     tile_rows, tile_columns = _tile_shape(vectors.device)
     (wanted,) = vectors.sum(1).isfinite().nonzero(as_tuple=True)
-    if query.reference:
-        wanted = wanted[
-            query.reference.state_of_row[wanted].argsort(stable=True)
-        ]  # so that a tile needs few references
+    if query.reference:  # so that a tile needs few references
+        wanted = wanted[query.reference.state_of_row[wanted].argsort(stable=True)]
     results = _blank_results(len(vectors), query, vectors.device)
     for rows in wanted.tensor_split(math.ceil(len(wanted) / tile_rows)) if len(wanted) else ():
         # Few rows take wider tiles, except on a GPU, where one tile of an odd width would miss the tensor cores.
@@ -109,6 +108,7 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
             divergence.update(tile, span)
         if query.entropy:
             entropies.append(-weights.mul_(tile).sum(1, keepdim=True))
+        del tile, weights  # before the next tile is made
 
     log_share, log_probability = softmax.result()
     logit, token = top.result()
@@ -139,9 +139,8 @@ class _RunningSoftmax:
         self, tile: Float[Tensor, "row column"], best: Int[Tensor, "row 1"], *, keep_tile: bool
     ) -> Float[Tensor, "row column"]:
         self._peaks.append(tile.gather(1, best))
-        weights = torch.softmax(
-            tile, 1, out=torch.empty_like(tile) if keep_tile else tile
-        )  # in place, it stays in cache
+        weights = torch.empty_like(tile) if keep_tile else tile  # in place, it stays in cache
+        torch.softmax(tile, 1, out=weights)
         self._log_weights.append(weights.gather(1, best).log())
         return weights
 
@@ -169,7 +168,7 @@ class _RunningDivergence:
 
     def update(self, lens_log_weights: Float[Tensor, "row column"], span: slice) -> None:
         tile = self._logits(span)
-        weights = self._softmax.update(tile, best_columns(tile, block_maxima(tile)), keep_tile=True)
+        weights = self._softmax.update(tile, Blocks(tile).best_columns(), keep_tile=True)
         self._softmax.to_log_weights(tile)
         own = tile.mul_(weights).sum(1, keepdim=True)
         cross = weights.index_select(0, self._index).mul_(lens_log_weights).sum(1, keepdim=True)
