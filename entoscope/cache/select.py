@@ -7,6 +7,7 @@ import xarray as xr
 
 from entoscope.cache import layout, selectors
 from entoscope.cache.layout import Tokens
+from entoscope.cache.origins import origin_attrs
 from entoscope.cache.selectors import Position, Selector
 from entoscope.cache.store.reading import CacheHandle, chunk_like, plain
 from entoscope.cache.views import PaddedView, PatternView
@@ -55,8 +56,10 @@ def activations(
         keys = _token_coords(source, tokens, coords["prompt"].values, labels["key_position"])[0]["input_str_token"]
         coords["key_str_token"] = xr.Variable(("prompt", "key_position"), keys.values)
     variable = view.variable() if "position" in coords["position"].dims else view.variable().isel(position=0)
+    if not prompts.ndim:
+        variable = variable.isel(prompt=0)
+        coords = {name: coord.isel(prompt=0, missing_dims="ignore") for name, coord in coords.items()}
     x = _labelled(variable, source, row, coords | labels, per_query_head)
-    x = x if prompts.ndim else x.isel(prompt=0)
     return x.load() if not handle.is_stored and cache is source and x.nbytes <= _LOAD_UP_TO else chunk_like(x, cache)
 
 
@@ -161,8 +164,7 @@ def _labelled(
     coords = coords | {"site": layout.scalar(site.name), "model": layout.scalar(cache.attrs["fingerprint"])}
     if per_query_head and site.shared_heads:
         coords["per_query_head"] = np.array(True)
-    # Arithmetic drops a coordinate that conflicts and then takes the next operand's, but it unites attributes.
-    return xr.DataArray(variable.isel(dropped), coords, name=site.name, attrs={f"from_{site.name}": 1})
+    return xr.DataArray(variable.isel(dropped), coords, name=site.name, attrs=origin_attrs(coords))
 
 
 def select_rows(

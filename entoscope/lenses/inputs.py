@@ -7,15 +7,19 @@ import torch
 import xarray as xr
 
 from entoscope.cache import layout, selectors
+from entoscope.cache.origins import origins, require_unmixed
 from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
 from entoscope.sites import SITES, Site, find_site, require_readable
 from entoscope.text.prompts import as_array
+
+_ADD_AS_VECTORS = "Take each part through to_residual (and translate), add those, and use readout."
 
 
 def site_of(x: Any, cache: xr.DataTree, *, tuned: bool = False) -> Site:
     """The site that `x` came from, which must be in this cache's model."""
     _require_array(x)
-    labels = {name: set(x[name].values.ravel().tolist()) if name in x.coords else () for name in ("site", "model")}
+    coords = x.coords.variables
+    labels = {name: set(coords[name].values.flat) if name in coords else () for name in ("site", "model")}
     for name, values in labels.items():
         if len(values) != 1:
             raise ValueError(
@@ -28,12 +32,14 @@ def site_of(x: Any, cache: xr.DataTree, *, tuned: bool = False) -> Site:
             "or use readout to read it through this model on purpose."
         )
     site = find_site(*labels["site"])
-    mixed = [source for name, source in SITES.items() if f"from_{name}" in x.attrs]
+    mixed = [source for name, source in SITES.items() if name in origins(x, "site")]
     if len({(source.through, source.tuned, source.state_offset) if tuned else source.through for source in mixed}) > 1:
         raise ValueError(
             f"This array mixes {', '.join(source.name for source in mixed)}, which are not read alike, so its label "
-            f"{site.name!r} would mislead. Take each through to_residual (and translate), add those, and use readout."
+            f"{site.name!r} would mislead. {_ADD_AS_VECTORS}"
         )
+    needed = () if "d_model" in x.dims else ("layer", *AXES) if site.through else ("neuron",)
+    require_unmixed(x, ("model", *needed, *["layer"] * tuned), _ADD_AS_VECTORS)
     return site
 
 
@@ -67,7 +73,7 @@ def checked_activations(
         elif axis in x.dims:
             raise ValueError(f"Site {site.name!r} has no {axis} axis, but this array does. Rename that dimension.")
     summing = choose_summing(x, sum_over, groups, sizes, whole_by_default=True)
-    whole = "neuron" in summing.parts and not groups and np.array_equal(x["neuron"].values, np.arange(sizes["neuron"]))
+    whole = "neuron" in summing.parts and not groups and np.array_equal(label(x, "neuron"), np.arange(sizes["neuron"]))
     if whole and not site.through:
         return x.drop_vars("neuron").rename(neuron="d_model"), Summing({}, {})
     return x, summing

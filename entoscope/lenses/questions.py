@@ -9,6 +9,7 @@ import xarray as xr
 
 from entoscope.cache import layout, selectors
 from entoscope.cache.layout import Tokens
+from entoscope.cache.origins import require_unmixed
 from entoscope.plumbing import require_count, summarise
 from entoscope.text.labels import Token, variable
 
@@ -152,6 +153,7 @@ def _final_rows(x: xr.DataArray, cache: xr.DataTree) -> xr.Variable:
             "kl compares each row with the model's prediction at the same prompt and position, but these rows are not "
             f"this cache's own prompts and positions (their labels are {summarise(x.coords)}). Leave 'kl' out."
         )
+    require_unmixed(x, ("run", "prompt", "position"), "kl has no one prediction to compare it with, so leave 'kl' out.")
     tokens, prompts = Tokens.of(cache), x["prompt"].variable.to_base_variable()
     selectors.locate("prompt", prompts.values, np.arange(len(tokens.lengths)))
     lengths = prompts.copy(data=tokens.lengths[prompts.values])
