@@ -4,9 +4,9 @@ from .anatomy.parameters import anatomy as anatomy
 from .anatomy.parameters import split_qkv as split_qkv
 from .anatomy.transformer import TransformerModel as TransformerModel
 from .cache.arrays import cache_from_arrays as cache_from_arrays
+from .cache.positions import at_position as at_position
 from .cache.record import record as record
 from .cache.select import activations as activations
-from .cache.select import at_position as at_position
 from .cache.select import next_tokens as next_tokens
 from .cache.select import weights as weights
 from .cache.store.inspection import verify_store as verify_store

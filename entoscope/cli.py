@@ -201,11 +201,13 @@ def tokens(
     """Show how tokenizers cut a text."""
     from rich.console import Console
 
-    from entoscope.plots.tokens import print_tokens
+    from entoscope.plots.terminal import print_tokens
+    from entoscope.plots.tokens import tokenizations, tokens_figure
 
-    print_tokens(model or "gpt2", text, prepend_bos, Console())
+    tables = tokenizations(model or "gpt2", text, prepend_bos)
+    print_tokens(tables, Console())
     if html:
-        es.save_html(es.plot_tokens(model or "gpt2", text, prepend_bos=prepend_bos), html)
+        es.save_html(tokens_figure(tables), html)
 
 
 @app.command()

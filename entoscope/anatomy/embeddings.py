@@ -8,8 +8,8 @@ from torch import nn
 
 from entoscope.cache.layout import token_matrix
 from entoscope.cache.store.reading import plain
+from entoscope.kernels.devices import as_array
 from entoscope.plumbing import require_count
-from entoscope.text.prompts import as_array
 
 
 def embed(cache_or_matrix: Any, tokens: Any) -> xr.DataArray:

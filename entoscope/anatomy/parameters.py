@@ -8,8 +8,8 @@ import xarray as xr
 from einops import rearrange
 from torch import nn
 
+from entoscope.kernels.devices import as_array
 from entoscope.model.fingerprint import memory_owners
-from entoscope.text.prompts import as_array
 
 # The first pattern that is found in a parameter's name, or in the classes of the modules that hold it, gives its role.
 _ROLES = {
@@ -70,10 +70,8 @@ def split_qkv(attention: Any) -> xr.DataArray:
             f"This {type(attention).__name__} is not a kind whose fused matrix is understood. Give an "
             "nn.MultiheadAttention or a GPT-2 attention module; for other models, use weights(cache, 'attn.q')."
         )
-    pattern, sizes = (
-        "(projection head neuron) ... -> projection head neuron ...",
-        {"projection": 3, "head": attention.num_heads},
-    )
+    pattern = "(projection head neuron) ... -> projection head neuron ..."
+    sizes = {"projection": 3, "head": attention.num_heads}
     weight = rearrange(as_array(fused), pattern, **sizes).copy()
     offsets = np.zeros_like(weight[..., 0]) if bias is None else rearrange(as_array(bias), pattern, **sizes).copy()
     dims = ("projection", "head", "neuron", "d_model")

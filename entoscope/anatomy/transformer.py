@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from entoscope.anatomy.embeddings import sinusoidal_positions
+from entoscope.kernels.devices import as_array
 from entoscope.plumbing import require_count
-from entoscope.text.prompts import as_array
 
 Ids = Int[Tensor, "batch position"]
 Mask = Bool[Tensor, "batch position"]
@@ -57,10 +57,8 @@ class TransformerModel(nn.Transformer):
         self, source: Ids, target: Ids, source_mask: Mask | None = None, target_mask: Mask | None = None
     ) -> Float[Tensor, "batch position vocab"]:
         """The logits of the token after each of `target`'s. A mask is true at real tokens."""
-        return (
-            self.decoder.norm(self.decoder_states(source, target, source_mask, target_mask)[-1])
-            @ self.input_emb.weight.T
-        )
+        final = self.decoder_states(source, target, source_mask, target_mask)[-1]
+        return self.decoder.norm(final) @ self.input_emb.weight.T
 
     def decoder_states(
         self, source: Ids, target: Ids, source_mask: Mask | None = None, target_mask: Mask | None = None

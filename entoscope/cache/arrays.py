@@ -10,9 +10,10 @@ import xarray as xr
 from entoscope.cache import layout
 from entoscope.cache.contents import library_versions
 from entoscope.cache.layout import Tokens
+from entoscope.kernels.devices import as_array
 from entoscope.plumbing import digest, require_count
 from entoscope.sites import SITES, Site, find_site, require_readable
-from entoscope.text.prompts import as_array, as_ids, split_prompts
+from entoscope.text.prompts import as_ids, split_prompts
 
 
 def cache_from_arrays(

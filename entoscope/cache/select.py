@@ -1,6 +1,6 @@
 """Labelled arrays out of a cache."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -14,8 +14,6 @@ from entoscope.cache.views import PaddedView, PatternView
 from entoscope.plumbing import summarise
 from entoscope.sites import Site, find_site, require_readable
 from entoscope.text.labels import variable as label_variable
-
-Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 _LOAD_UP_TO = 2**26  # bytes; a larger selection of a cache in memory stays a view, so that it is not held twice
 
@@ -77,7 +75,7 @@ def weights(
     require_readable(row, "parameter_lens")
     node = layout.site_node(source, "weights", row.name)
     labels, picks = _select_axes(source, node, row, per_query_head, layer=layer, head=head, neuron=neuron)
-    variable = node.variables["weight"].isel({dim: as_slice(indices) for dim, indices in picks.items()})
+    variable = node.variables["weight"].isel({dim: selectors.as_slice(indices) for dim, indices in picks.items()})
     variable.encoding = {}
     return chunk_like(_labelled(variable, source, row, labels, per_query_head), cache)
 
@@ -91,49 +89,6 @@ def next_tokens(cache: xr.DataTree) -> xr.DataArray:
     coords, _ = _token_coords(source, tokens, np.arange(len(tokens.lengths)), range(tokens.lengths.max()))
     following = coords["input_token"].shift(position=-1, fill_value=-1)
     return xr.DataArray(following, coords=coords, name="next_token")
-
-
-def at_position(array: Labelled, position: Position) -> Labelled:
-    """Select `position` from activations or a lens's result, by the rules of `activations`."""
-    if position is None:
-        return array
-    if "position" not in array.dims:
-        raise ValueError(f"There is no position dimension to select from, only {tuple(array.dims)}.")
-    lengths = array["prompt_length"].variable.compute() if "prompt_length" in array.coords else None
-    if isinstance(position, xr.DataArray) and position.dims == ("prompt",) and "prompt" not in array.coords:
-        raise ValueError("position gives an index for each prompt, but this array has no prompts. Give an int.")
-    labels = selectors.position_labels(position, array.coords.get("prompt", xr.DataArray(0)))
-    if lengths is not None:
-        selectors.checked_positions(labels, lengths)
-    places = selectors.position_places(labels, lengths, array["position"].values, "This array")
-    # Indexing by prompt and position at once would make a lazy array build an index for each of its numbers.
-    needed, places.values = _unique_places(places.values)
-    nearby = array.drop_vars("position").isel(position=needed).rename(position="_nearby")
-    picked = (nearby if nearby.__dask_graph__() else nearby.compute()).isel(_nearby=places.clip(min=0))
-    if (places < 0).any():
-        picked = _blank_where(picked, places < 0, nearby)
-    return picked.assign_coords(position=labels).transpose(*array.dims, ..., missing_dims="ignore")
-
-
-def _unique_places(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    needed = np.unique(places[places >= 0])
-    return needed, np.where(places < 0, -1, np.searchsorted(needed, places))
-
-
-def _blank_where(picked: Labelled, outside: xr.Variable, before: Labelled) -> Labelled:
-    def blank(variable: xr.Variable) -> xr.Variable:
-        return variable.where(~outside, {"f": np.nan, "i": -1, "b": False}.get(variable.dtype.kind, ""))
-
-    coords = {name: blank(picked[name].variable) for name, old in before.coords.items() if "_nearby" in old.dims}
-    if isinstance(picked, xr.DataArray):
-        return picked.copy(data=blank(picked.variable).data).assign_coords(coords)
-    values = {name: blank(picked[name].variable) for name, old in before.items() if "_nearby" in old.dims}
-    return picked.assign(values).assign_coords(coords)
-
-
-def as_slice(indices: np.ndarray) -> slice | np.ndarray:
-    """A slice where one selects the same, since it needs no copy."""
-    return slice(int(indices[0]), int(indices[-1]) + 1) if (np.diff(indices) == 1).all() else indices
 
 
 def _select_axes(

@@ -56,6 +56,11 @@ def find(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
     return np.where(places < 0, -1, first[places]).reshape(np.shape(wanted))
 
 
+def as_slice(indices: np.ndarray) -> slice | np.ndarray:
+    """A slice where one selects the same, since it needs no copy."""
+    return slice(int(indices[0]), int(indices[-1]) + 1) if (np.diff(indices) == 1).all() else indices
+
+
 def position_labels(position: Any, prompts: xr.DataArray, n_prompts: int | None = None) -> xr.Variable:
     """`position` as a variable over nothing, `position`, or the dimensions of `prompts`."""
     if isinstance(position, xr.DataArray) and "prompt" in position.dims:

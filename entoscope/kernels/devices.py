@@ -1,6 +1,8 @@
-"""Choosing a device, and moving arrays to it."""
+"""Choosing a device, and moving arrays to and from it."""
 
 import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from entoscope.plumbing import first_line
 
 Device = str | torch.device | None
+Size = TypeVar("Size")
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -18,6 +21,11 @@ def resolve_device(device: Device) -> torch.device:
         return torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise ValueError(f"Device {device!r} cannot be used: {first_line(error)} Pass device='cpu'.") from error
+
+
+def sized_for(device: torch.device, sizes: Mapping[str, Size]) -> Size:
+    """The entry for this kind of device. One that has none gets the CPU's."""
+    return sizes.get(device.type, sizes["cpu"])
 
 
 def to_tensor(array: np.ndarray, device: Device = None) -> Tensor:
@@ -30,3 +38,10 @@ def to_tensor(array: np.ndarray, device: Device = None) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array).to(device)
+
+
+def as_array(values: Any) -> np.ndarray:
+    """A tensor on any device, or anything that NumPy takes, as an array."""
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

@@ -7,6 +7,7 @@ from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from entoscope.kernels.devices import sized_for
 from entoscope.kernels.product import linear
 
 TILES = {"cpu": (256, 4096), "cuda": (8192, 16384)}
@@ -22,7 +23,7 @@ def top_pairs(
     as that bound falls to the k-th best so far.
     """
     (a, a_norm, a_token), (b, b_norm, b_token) = map(_by_norm, _balanced(left, right))
-    tile_rows, tile_columns = TILES.get(left.device.type, TILES["cpu"])
+    tile_rows, tile_columns = sized_for(left.device, TILES)
     keep, floor = k + _SPARE, -math.inf
     best, rows, columns = a.new_empty(0), a_token[:0], b_token[:0]
     for top in range(0, len(a), tile_rows):

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from entoscope.kernels.blocks import Blocks
+from entoscope.kernels.devices import sized_for
 from entoscope.kernels.product import Product, linear
 from entoscope.kernels.ranks import RunningRanks
 from entoscope.kernels.readout import Readout
@@ -18,6 +19,8 @@ from entoscope.kernels.top_k import RunningTopK
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
 TILES = {"cpu": (512, 4096), "cuda": (32768, 16384)}
 _TILES_ALIVE = 8  # at most, with ranks, entropy and KL, and a margin
+
+TARGET_ANSWERS = ("target_logit", "target_probability", "target_log_probability", "target_rank")
 
 
 class Reference(NamedTuple):
@@ -62,7 +65,7 @@ def reduce_vocabulary(vectors: Float[Tensor, "row width"], readout: Readout, que
 
 
 def _tile_shape(device: torch.device) -> tuple[int, int]:
-    rows, columns = TILES.get(device.type, TILES["cpu"])
+    rows, columns = sized_for(device, TILES)
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         room = (torch.cuda.mem_get_info(device)[0] + spare) // (_TILES_ALIVE * 4 * columns)
@@ -74,8 +77,7 @@ def _blank_results(rows: int, query: Query, device: torch.device) -> dict[str, T
     """What `query` reports for rows that were not read."""
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("logit", "probability"), (query.top_k,))
     if query.targets is not None:
-        names = ("target_logit", "target_probability", "target_log_probability", "target_rank")
-        shapes |= dict.fromkeys(names, (query.targets.shape[1],))
+        shapes |= dict.fromkeys(TARGET_ANSWERS, (query.targets.shape[1],))
     if query.sets is not None:
         shapes["set_probability"] = (len(query.sets),)
     if query.entropy:
@@ -115,8 +117,8 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
     results = {"logit": logit, "probability": log_probability(logit).exp()}
     if ranks and query.targets is not None:
         log_p = log_probability(ranks.logits)
-        answers = {"logit": ranks.logits, "probability": log_p.exp(), "log_probability": log_p, "rank": ranks.ranks}
-        results |= {f"target_{name}": x.masked_fill(query.targets < 0, math.nan) for name, x in answers.items()}
+        answers = zip(TARGET_ANSWERS, (ranks.logits, log_p.exp(), log_p, ranks.ranks), strict=True)
+        results |= {name: x.masked_fill(query.targets < 0, math.nan) for name, x in answers}
     if query.sets is not None:
         results["set_probability"] = _expectation(log_share, torch.stack(set_masses))
     if query.entropy:

@@ -38,13 +38,9 @@ def attribute(
     coords, _, rows = select_rows(cache, tokens, np.arange(len(tokens.lengths)), position)
     dims = ("prompt", "position") if "position" in coords["position"].dims else ("prompt",)
     cells = xr.DataArray(rows if len(dims) == 2 else rows[:, 0], coords, dims)
-    named = {
-        name: given for name, given in (("target", target), ("versus", versus)) if name == "target" or given is not None
-    }
+    named = {"target": target} | ({} if versus is None else {"versus": versus})
     ids = {name: _token_for_each(given, cells, cache, name) for name, given in named.items()}
-    wanted = np.flatnonzero(
-        np.all([cells.values.ravel() >= 0, *(each.values.ravel() >= 0 for each in ids.values())], 0)
-    )
+    wanted = np.flatnonzero(np.all([each.values >= 0 for each in (cells.variable, *ids.values())], axis=0))
     if not len(wanted):
         raise ValueError("No row has a target: each is -1, or lies past its prompt's end. Choose another position.")
 
@@ -118,10 +114,8 @@ def _split(
     shares: dict[str, list[Tensor]] = {"attn.z": [], mlp_site: []}
     for layer in range(cache.attrs["n_layers"]):
         for site, found in shares.items():
-            x, sublayer = (
-                read(f"activations/{site}/activation", layer=np.array([layer]))[0],
-                _sublayer(cache, site, layer),
-            )
+            x = read(f"activations/{site}/activation", layer=np.array([layer]))[0]
+            sublayer = _sublayer(cache, site, layer)
             if site == "mlp.out":
                 from_bias = dot(sublayer.bias * sublayer.multiplier, direction)
                 found.append(dot(x, direction) - from_bias)

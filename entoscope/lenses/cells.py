@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from entoscope.cache.select import as_slice
+from entoscope.cache.selectors import as_slice
 from entoscope.kernels.devices import to_tensor
 from entoscope.kernels.projections import Parts
 from entoscope.lenses.summing import AXES, Summing

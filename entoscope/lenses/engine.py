@@ -11,7 +11,7 @@ from torch import Tensor
 
 from entoscope.cache import layout
 from entoscope.cache.views import read_rows
-from entoscope.kernels.devices import Device, resolve_device, to_tensor
+from entoscope.kernels.devices import Device, resolve_device, sized_for, to_tensor
 from entoscope.kernels.projections import join
 from entoscope.kernels.readout import Readout, factoring_pays
 from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
@@ -68,9 +68,8 @@ class _Reader:
         self._reduce = reduce_distinct if x.sizes.get("prompt", 1) > 1 else reduce_vocabulary
         self._sets: Tensor | None = None
         if job.questions and job.questions.sets:
-            self._sets = torch.zeros(
-                len(job.questions.sets), layout.vocab_size(cache), dtype=torch.float32, device=device
-            )
+            shape = len(job.questions.sets), layout.vocab_size(cache)
+            self._sets = torch.zeros(shape, dtype=torch.float32, device=device)
             for row, members in zip(self._sets, job.questions.sets, strict=True):
                 row[members.tolist()] = 1.0
 
@@ -78,7 +77,7 @@ class _Reader:
         """Flat cell indices, with the outputs for those cells."""
         questions, width = self._job.questions, self._cache.attrs["d_model"]
         readout = questions and route_readout(self._job.route, self._cache, self._device)
-        budget = BLOCK_NUMBERS.get(self._device.type, BLOCK_NUMBERS["cpu"])
+        budget = sized_for(self._device, BLOCK_NUMBERS)
         cell_width = self._cells.rank if self._factoring_pays(self._cells.rows) else width
         # With KL a block takes few positions and many layers, which then share each final prediction.
         most_rows = budget // 2**15 if self._kl else budget // 2**10

@@ -8,9 +8,9 @@ import xarray as xr
 
 from entoscope.cache import layout, selectors
 from entoscope.cache.origins import origins, require_unmixed
+from entoscope.kernels.devices import as_array
 from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
 from entoscope.sites import SITES, Site, find_site, require_readable
-from entoscope.text.prompts import as_array
 
 _ADD_AS_VECTORS = "Take each part through to_residual (and translate), add those, and use readout."
 
@@ -81,12 +81,9 @@ def checked_activations(
 
 def _require_query_heads(x: xr.DataArray, cache: xr.DataTree, site: Site) -> None:
     if site.shared_heads and not ("per_query_head" in x.coords and x["per_query_head"].all()):
-        nodes = (
-            cache[kind][site.name] for kind in ("weights", "activations") if site.name in layout.recorded(cache, kind)
-        )
-        require_ungrouped(
-            site, next((node.sizes["head"] for node in nodes), cache.attrs["n_heads"]), cache.attrs["n_heads"]
-        )
+        for kind in ("weights", "activations"):
+            if site.name in layout.recorded(cache, kind):
+                require_ungrouped(site, cache[kind][site.name].sizes["head"], cache.attrs["n_heads"])
 
 
 def require_ungrouped(site: Site, heads: int, query_heads: int) -> None:

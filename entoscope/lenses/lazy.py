@@ -1,14 +1,20 @@
-"""The engine over dask arrays: one task for each chunk, each running the same loop."""
+"""Readings as dask arrays, with one task for each chunk."""
 
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 
-from entoscope.cache.store.reading import CacheHandle
+from entoscope.cache.selectors import as_slice
+from entoscope.cache.store.reading import CacheHandle, chunked
+from entoscope.kernels.devices import Device, resolve_device, to_tensor
 from entoscope.lenses.engine import Job, compute
+from entoscope.lenses.routes import Route, route_readout
+
+_VOCAB_CHUNK, _ROW_CHUNK = 8192, 2048
 
 
 def compute_lazily(x: xr.DataArray, cache: xr.DataTree, job: Job) -> dict[str, Any]:
@@ -17,7 +23,7 @@ def compute_lazily(x: xr.DataArray, cache: xr.DataTree, job: Job) -> dict[str, A
 
     data = x.variable.chunk({dim: -1 for dim in (*job.summing.parts, "d_model") if dim in x.dims}).data
     work = functools.partial(_compute_chunk, x.dims, x.coords.to_dataset().compute(), CacheHandle(cache), job)
-    answers = dask.array.map_blocks(_call, data, shared(work), meta=np.empty((0,) * x.ndim, dtype=object))
+    answers = dask.array.map_blocks(_call_on_spans, data, _shared(work), meta=np.empty((0,) * x.ndim, dtype=object))
     sizes, arrays = job.summing.sizes(x), {}
     for name, output in job.outputs(cache).items():
         own = {f"own {dim}": size for dim, size in output.sizes.items()}
@@ -33,7 +39,24 @@ def compute_lazily(x: xr.DataArray, cache: xr.DataTree, job: Job) -> dict[str, A
     return arrays
 
 
-def shared(value: Any) -> Any:
+def lazy_logits(x: xr.DataArray, cache: xr.DataTree, route: Route, tokens: np.ndarray, device: Device) -> Any:
+    """The logits of `tokens` for vectors over `(..., d_model)`."""
+    import dask.array
+
+    x = chunked(x, {}, rows=_ROW_CHUNK) if x.chunks is None else x.chunk(d_model=-1)
+    rows = [f"row {i}" for i in range(x.ndim - 1)]
+    return dask.array.blockwise(
+        lambda values, tokens, box: box.function(values, tokens),
+        (*rows, "vocab"),
+        *(x.data, (*rows, "d_model")),
+        *(dask.array.from_array(tokens, chunks=_VOCAB_CHUNK), ("vocab",)),
+        *(_shared(functools.partial(_logits, CacheHandle(cache), route, device)), None),
+        concatenate=True,
+        meta=np.empty((0,) * x.ndim, dtype=np.float32),
+    )
+
+
+def _shared(value: Any) -> Any:
     """`value` as one node of the graph, so that each worker receives it once."""
     import dask
 
@@ -47,7 +70,7 @@ class _Box:
         self.function = function
 
 
-def _call(values: np.ndarray, box: _Box, block_info: Any = None) -> Any:
+def _call_on_spans(values: np.ndarray, box: _Box, block_info: Any = None) -> Any:
     return box.function(values, [slice(*span) for span in block_info[0]["array-location"]])
 
 
@@ -62,3 +85,15 @@ def _pick(name: str, answers: Any) -> np.ndarray:
     while isinstance(answers, list):  # dask nests a list for each dimension that was summed
         (answers,) = answers
     return answers[name]
+
+
+def _logits(cache: CacheHandle, route: Route, device: Device, values: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    device = resolve_device(device)
+    rows = to_tensor(values.reshape(-1, values.shape[-1]), device)
+    finite = rows.isfinite().all(1)
+    logits = rows.new_full((len(rows), len(tokens)), torch.nan)
+    if finite.any():
+        columns = as_slice(tokens)
+        product = route_readout(route, cache.get(), device).bind(rows[finite])
+        logits[finite] = product(columns if isinstance(columns, slice) else torch.tensor(columns, device=device))
+    return logits.cpu().numpy().reshape(*values.shape[:-1], len(tokens))

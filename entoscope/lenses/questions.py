@@ -10,6 +10,7 @@ import xarray as xr
 from entoscope.cache import layout, selectors
 from entoscope.cache.layout import Tokens
 from entoscope.cache.origins import require_unmixed
+from entoscope.kernels.reducer import TARGET_ANSWERS
 from entoscope.plumbing import require_count, summarise
 from entoscope.text.labels import Token, variable
 
@@ -21,7 +22,6 @@ Measures = str | Sequence[str]
 _TEXT = np.dtype(object, metadata={"element_type": str})
 
 MEASURES = ("entropy", "kl")
-_TARGET_VARIABLES = ("target_logit", "target_probability", "target_log_probability", "target_rank")
 
 
 class Output(NamedTuple):
@@ -46,9 +46,8 @@ class Questions(NamedTuple):
         outputs = {"token": Output(top, np.int64(-1)), "str_token": Output(top, np.array("", dtype=_TEXT))}
         outputs |= dict.fromkeys(("logit", "probability"), Output(top))
         if self.row_targets or self.targets is not None:
-            outputs |= dict.fromkeys(
-                _TARGET_VARIABLES, Output({} if self.targets is None else {"target": len(self.targets)})
-            )
+            sizes = {} if self.targets is None else {"target": len(self.targets)}
+            outputs |= dict.fromkeys(TARGET_ANSWERS, Output(sizes))
         if self.sets:
             outputs["set_probability"] = Output({"token_set": len(self.sets)})
         return outputs | dict.fromkeys(self.measures, Output({}))

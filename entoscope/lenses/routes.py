@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from entoscope.cache import layout
-from entoscope.cache.select import as_slice
+from entoscope.cache.selectors import as_slice
 from entoscope.kernels.devices import to_tensor
 from entoscope.kernels.projections import Parts, sum_parts, translate_vectors, writes
 from entoscope.kernels.readout import Readout, build_readout, shared_matrix
@@ -77,16 +77,14 @@ class Projector:
         """What each labelled neuron writes for each unit of its activation, and a constant factor on that."""
         attrs, neurons = self._cache.attrs, labels["neuron"]
         if not (self._site and self._site.through):
-            return functional.one_hot(torch.tensor(neurons[None]), attrs["d_model"]).to(
-                self._device, torch.float32
-            ), 1.0
+            coordinates = functional.one_hot(torch.tensor(neurons[None]), attrs["d_model"])
+            return coordinates.to(self._device, torch.float32), 1.0
         layer = int(labels["layer"][0])
         if not self._held or self._held[0] != layer:
             node = layout.site_node(self._cache, "weights", self._site.through)
-            matches = self._site.space == "match"
-            factor = (
-                float(layout.layer_slice(node, "attention_scale", layer)) if matches else attrs["residual_multiplier"]
-            )
+            factor = attrs["residual_multiplier"]
+            if self._site.space == "match":
+                factor = float(layout.layer_slice(node, "attention_scale", layer))
             self._held = layer, to_tensor(layout.layer_slice(node, "weight", layer), self._device), factor
         _, weight, factor = self._held
         if "head" not in self._site.axes:

@@ -1,6 +1,5 @@
 """The stages that a lens is made of."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,19 +8,17 @@ import torch
 import xarray as xr
 
 from entoscope.cache.layout import token_matrix, vocab_size, vocabulary_of
-from entoscope.cache.select import as_slice
-from entoscope.cache.store.reading import CacheHandle, chunked, plain
-from entoscope.kernels.devices import Device, resolve_device, to_tensor
+from entoscope.cache.store.reading import plain
+from entoscope.kernels.devices import Device
 from entoscope.lenses.inputs import checked_activations, checked_vectors, site_of
+from entoscope.lenses.lazy import lazy_logits
 from entoscope.lenses.questions import Measures, Targets, TokenSets, token_list
-from entoscope.lenses.routes import Route, route_readout
+from entoscope.lenses.routes import Route
 from entoscope.lenses.run import read_vectors, read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
 from entoscope.lenses.translators import Translators, translators_for_site
 from entoscope.sites import require_readable
 from entoscope.text.labels import Token
-
-_VOCAB_CHUNK, _ROW_CHUNK = 8192, 2048
 
 
 def to_residual(
@@ -85,42 +82,15 @@ def unembed(
     device: Device = None,
 ) -> xr.DataArray:
     """The logits of `readout`, over `(..., vocab)`, as a dask array. With `tokens`, only theirs are computed."""
-    import dask.array
-
-    from entoscope.lenses.lazy import shared
-
     cache = plain(cache)
     route = _route(cache, norm, projection)
     ids = np.arange(vocab_size(cache)) if tokens is None else token_list(tokens, cache, "tokens")[0]
     x, summing = checked_vectors(vectors, cache)
     x = x if x.dims[-1] == "d_model" else x.transpose(..., "d_model")
-    x = chunked(x, {}, rows=_ROW_CHUNK) if x.chunks is None else x.chunk(d_model=-1)
-    work, rows = (
-        functools.partial(_logits, CacheHandle(cache), route, device),
-        tuple(f"row {i}" for i in range(x.ndim - 1)),
-    )
-    logits = dask.array.blockwise(
-        lambda values, tokens, box: box.function(values, tokens),
-        (*rows, "vocab"),
-        *(x.data, (*rows, "d_model"), dask.array.from_array(ids, chunks=_VOCAB_CHUNK), ("vocab",), shared(work), None),
-        concatenate=True,
-        meta=np.empty((0,) * x.ndim, dtype=np.float32),
-    )
+    logits = lazy_logits(x, cache, route, ids, device)
     coords: dict[Any, Any] = summing.coords(x) | {"vocab": ids}
-    coords["str_token"] = "vocab", vocabulary_of(cache).labels(coords["vocab"])
+    coords["str_token"] = "vocab", vocabulary_of(cache).labels(ids)
     return xr.DataArray(logits, coords, (*x.dims[:-1], "vocab"), name="logit")
-
-
-def _logits(cache: CacheHandle, route: Route, device: Device, values: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    device = resolve_device(device)
-    rows = to_tensor(values.reshape(-1, values.shape[-1]), device)
-    finite = rows.isfinite().all(1)
-    logits = rows.new_full((len(rows), len(tokens)), torch.nan)
-    if finite.any():
-        columns = as_slice(tokens)
-        product = route_readout(route, cache.get(), device).bind(rows[finite])
-        logits[finite] = product(columns if isinstance(columns, slice) else torch.tensor(columns, device=device))
-    return logits.cpu().numpy().reshape(*values.shape[:-1], len(tokens))
 
 
 def _route(cache: xr.DataTree, norm: bool, projection: str) -> Route:

@@ -1,4 +1,4 @@
-"""Translators on disk and on the hub, in the published tuned-lens format."""
+"""Translators on disk, in the published tuned-lens format."""
 
 import functools
 import json
@@ -12,12 +12,11 @@ import numpy as np
 import torch
 import xarray as xr
 
-from entoscope.plumbing import file_in_the_way, first_line, replacing
+from entoscope.lenses.translator_hub import FIT, download, is_hub_id
+from entoscope.plumbing import file_in_the_way, replacing
 
-SPACE = "AlignmentResearch/tuned-lens"
 WEIGHT_DIMS, BIAS_DIMS = ("state", "d_out", "d_model"), ("state", "d_out")
 
-FIT = "Fit your own with `entoscope fit corpus.txt translators/ --model MODEL`, or fit_translators."
 _FORMAT = "Give a folder with config.json and params.pt, as save_translators writes it."
 
 
@@ -82,34 +81,6 @@ def read_translators(source: str | os.PathLike[str]) -> xr.Dataset:
         raise FileNotFoundError(f"{path} has no {missing[0]}. {_FORMAT}")
     stamps = tuple((stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in map(Path.stat, files))
     return _read(path.resolve(), stamps).copy()
-
-
-def is_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*){0,2}", name))
-
-
-def hub_id(name: str) -> str:
-    """The space files OpenAI's models under their old names."""
-    return name.removeprefix("openai-community/")
-
-
-def download(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    for file in ("config.json", "params.pt"):
-        where: dict[str, Any] = {"repo_id": SPACE, "filename": f"lens/{hub_id(name)}/{file}", "repo_type": "space"}
-        try:
-            held = try_to_load_from_cache(**where)
-            path = held if isinstance(held, str) else hf_hub_download(**where)
-        except errors.RemoteEntryNotFoundError as error:
-            raise ValueError(
-                f"No translators are published for {name!r}, and no folder has that name. {FIT}"
-            ) from error
-        except (OSError, errors.HfHubHTTPError) as error:
-            raise ValueError(
-                f"Translators for {name!r} could not be fetched from the space {SPACE}: {first_line(error)} {FIT}"
-            ) from error
-    return Path(path).parent
 
 
 @functools.lru_cache(maxsize=2)

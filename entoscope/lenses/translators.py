@@ -10,7 +10,8 @@ import xarray as xr
 
 from entoscope.cache.layout import require_cache
 from entoscope.lenses.summing import label
-from entoscope.lenses.translator_files import FIT, checked_dataset, hub_id, is_hub_id, read_translators
+from entoscope.lenses.translator_files import checked_dataset, read_translators
+from entoscope.lenses.translator_hub import FIT, hub_id, is_hub_id
 from entoscope.plumbing import summarise
 from entoscope.sites import Site
 

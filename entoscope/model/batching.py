@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from entoscope.kernels.devices import sized_for
 from entoscope.model.live import LiveModel
 
 _MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
@@ -18,7 +19,7 @@ _MOST_PADDING = 0.1  # of a row, in a batch that is already a quarter full
 
 def batches(model: LiveModel, lengths: np.ndarray, batch_size: int | None, most_tokens: int = 0) -> Iterator[list[int]]:
     """The indices of the prompts in each batch, longest first."""
-    budget = most_tokens or _MOST_TOKENS.get(model.device.type, _MOST_TOKENS["cpu"])
+    budget = most_tokens or sized_for(model.device, _MOST_TOKENS)
     # Long-context rotary embeddings switch their frequencies for a whole batch at this length.
     rotary = getattr(model.config, "rope_parameters", None) or {}
     switch = rotary.get("original_max_position_embeddings", 0) if rotary.get("rope_type") == "longrope" else 0

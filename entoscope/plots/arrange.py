@@ -88,11 +88,9 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
 
 
 def _name(prefix: str, value: Any) -> str:
-    return (
-        show_spaces(value)
-        if isinstance(value, str) and value[:1] == " "
-        else f"{prefix * isinstance(value, int)}{value}"
-    )
+    if isinstance(value, int):
+        return f"{prefix}{value}"
+    return show_spaces(value) if isinstance(value, str) and value.startswith(" ") else str(value)
 
 
 def describe(data: xr.Dataset | xr.DataArray, names: Sequence[Hashable]) -> list[str]:

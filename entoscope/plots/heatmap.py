@@ -39,24 +39,16 @@ def heatmap(
         "hoverongaps": False,
         "textfont": {"size": 11},
     } | colours
-    size: Spec = {
-        "height": (195 if subtitle else 170)
-        + min(max(rows, 4) * (_ROW if z.size <= MOST_LABELS or rows <= 32 else 16), 2400)
-    }
+    row_height = _ROW if z.size <= MOST_LABELS or rows <= 32 else 16
+    size: Spec = {"height": (195 if subtitle else 170) + min(max(rows, 4) * row_height, 2400)}
     if labels is not None:
         trace["text" if z.size <= MOST_LABELS else "customdata"] = style.token_markup(labels, short=True)
     if z.size <= MOST_LABELS:
         trace |= {"xgap": 1, "ygap": 1} | ({} if labels is None else {"texttemplate": "%{text}"})
         longest = 3 if labels is None else max(cell_len(style.shorten(label)) for label in labels.flat)
         margins = 190 + _CHARACTER * max(map(cell_len, grid.rows.labels))
-        size["width"] = int(
-            max(
-                margins + columns * (_CHARACTER * longest + 12),
-                120 + 9 * cell_len(title),
-                120 + 7 * cell_len(subtitle),
-                480,
-            )
-        )
+        headings = 120 + max(9 * cell_len(title), 7 * cell_len(subtitle))
+        size["width"] = int(max(margins + columns * (_CHARACTER * longest + 12), headings, 480))
     tall = size["height"] > 1000  # read by scrolling down, so the first row and the column labels go on top
     trace["colorbar"] = {"thickness": 14, "len": min(320, size["height"] - 140), "lenmode": "pixels"}
     trace["colorbar"] |= {"y": 1, "yanchor": "top", "outlinewidth": 0} | colours.get("colorbar", {})

@@ -14,6 +14,7 @@ Spec = dict[str, Any]  # a figure as plain data, which is far cheaper to build t
 
 MOST_LABELS = 600
 LONGEST_LABEL = 14
+TOKEN_COLOURS = ("#cfe3f5", "#fde0c5", "#d3ecd0", "#e8d9f0")
 _LINE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's
 
 
@@ -69,10 +70,8 @@ def index_axis(title: str, labels: np.ndarray) -> Spec:
 
 
 def line(name: str, x: Any, y: Any, number: int) -> Spec:
-    colour, dash = (
-        _LINE_COLOURS[number % len(_LINE_COLOURS)],
-        ("solid", "dash", "dot")[number // len(_LINE_COLOURS) % 3],
-    )
+    lap, place = divmod(number, len(_LINE_COLOURS))
+    colour, dash = _LINE_COLOURS[place], ("solid", "dash", "dot")[lap % 3]
     look = {"mode": "lines+markers", "line": {"color": colour, "dash": dash}, "yhoverformat": ".4~g"}
     return {"type": "scatter", "name": as_text(name), "x": x, "y": y} | look
 

@@ -1,4 +1,6 @@
-"""A lens's result as a table in a terminal."""
+"""Lenses' results and tokens, in a terminal."""
+
+from collections.abc import Mapping
 
 import numpy as np
 import xarray as xr
@@ -8,7 +10,7 @@ from rich.text import Text
 
 from entoscope.plots.arrange import Grid, title_of
 from entoscope.plots.lens import lens_grid
-from entoscope.plots.style import LONGEST_LABEL, shorten, show_spaces
+from entoscope.plots.style import LONGEST_LABEL, TOKEN_COLOURS, shorten, show_spaces
 from entoscope.text.labels import escape
 
 _STYLES = ("dim", "", "black on #c6dbef", "black on #6baed6", "white on #1764ab", "bold white on #08306b")
@@ -24,23 +26,14 @@ def print_lens(result: xr.Dataset, console: Console) -> None:
     if grid.columns.dims:
         tokens, probability = tokens[..., 0], probability[..., 0]
     else:
-        headers, tokens, probability = (
-            [f"rank {top}" for top in grid.data["top"].values],
-            tokens[:, 0],
-            probability[:, 0],
-        )
+        headers = [f"rank {top}" for top in grid.data["top"].values]
+        tokens, probability = tokens[:, 0], probability[:, 0]
     cells = [
         [f"{p:.2f} {show_spaces(shorten(token, longest))}" if token else "" for token, p in zip(*row, strict=True)]
         for row in zip(tokens, probability, strict=True)
     ]
-    print_table(
-        console,
-        title_of(grid.data.drop_vars("target", errors="ignore"), result.attrs),
-        grid,
-        headers,
-        cells,
-        probability,
-    )
+    title = title_of(grid.data.drop_vars("target", errors="ignore"), result.attrs)
+    _print_table(console, title, grid, headers, cells, probability)
     for index in range(result.sizes.get("target", 0)):
         data = grid.data.isel(target=index)
         probability, ranks = (grid.values(data[name]) for name in ("target_probability", "target_rank"))
@@ -49,10 +42,25 @@ def print_lens(result: xr.Dataset, console: Console) -> None:
             for row in zip(probability, ranks, strict=True)
         ]
         title = f"\nTarget {show_spaces(escape(data['target'].item()))}: probability and rank (#0 is the best)"
-        print_table(console, title, grid, grid.columns.labels, cells, probability)
+        _print_table(console, title, grid, grid.columns.labels, cells, probability)
 
 
-def print_table(
+def print_tokens(tables: Mapping[str, xr.Dataset], console: Console) -> None:
+    """Each token above its id, on as many lines as that takes."""
+    for name, tokens in tables.items():
+        console.print(Text(f"{escape(name)}: {tokens.sizes['position']:,} tokens", "bold"), soft_wrap=True)
+        rows = [(Text(), Text(style="dim"))]
+        for i, (label, token) in enumerate(zip(tokens["str_token"].values, tokens["token"].values, strict=True)):
+            label = show_spaces(label)
+            width = max(cell_len(label), len(str(token))) + 1
+            if rows[-1][0] and rows[-1][0].cell_len + width > console.width:
+                rows.append((Text(), Text(style="dim")))
+            rows[-1][0].append(label, f"black on {TOKEN_COLOURS[i % 4]}").append(" " * (width - cell_len(label)))
+            rows[-1][1].append(f"{token:<{width}}")
+        console.print(Text("\n").join(line for pair in rows for line in pair), end="\n\n", soft_wrap=True)
+
+
+def _print_table(
     console: Console, title: str, grid: Grid, headers: list[str], cells: list[list[str]], shade: np.ndarray
 ) -> None:
     """In a terminal, columns that do not fit go on in another table below."""

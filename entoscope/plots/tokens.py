@@ -6,18 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
 
 from entoscope.model.tokenizing import tokenize
 from entoscope.plots import style
-from entoscope.text.labels import escape
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _LINE, _CHARACTER, _MOST_TOKENS = 100, 8.4, 10_000  # characters, pixels, tokens
-_COLOURS, _SPECIAL = ("#cfe3f5", "#fde0c5", "#d3ecd0", "#e8d9f0"), "#d9d9d9"
+_SPECIAL = "#d9d9d9"
 
 
 def tokenizations(tokenizers: Any, text: str, prepend_bos: bool | None) -> dict[str, xr.Dataset]:
@@ -40,60 +37,62 @@ def tokenizations(tokenizers: Any, text: str, prepend_bos: bool | None) -> dict[
 
 def plot_tokens(tokenizers: Any, text: str, *, prepend_bos: bool | None = False) -> "Figure":
     """`text` cut into tokens by a tokenizer, a list of them, or a mapping from names to them."""
+    return tokens_figure(tokenizations(tokenizers, text, prepend_bos))
+
+
+def tokens_figure(tables: Mapping[str, xr.Dataset]) -> "Figure":
     traces, headings, line = [], [], 0
-    for name, tokens in tokenizations(tokenizers, text, prepend_bos).items():
+    for name, tokens in tables.items():
         if (count := tokens.sizes["position"]) > _MOST_TOKENS:
             raise ValueError(f"This text has {count:,} tokens, and a figure holds {_MOST_TOKENS:,}. Show a part of it.")
-        heading = {"text": f"<b>{style.as_text(name)}</b>: {count:,} tokens", "x": 0, "y": line, "xanchor": "left"}
-        headings.append(heading | {"showarrow": False})
-        labels = [style.show_spaces(style.shorten(label, 40)) for label in tokens["str_token"].values]
-        widths = [cell_len(label) + 1 for label in labels]
-        starts, lines, used, line = [], [], 0, line + 1
-        for width in widths:
-            line, used = (line + 1, 0) if used + width > _LINE else (line, used)
-            starts.append(used)
-            lines.append(line)
-            used += width
-        line += 1
-        facts = zip(
-            style.token_markup(tokens["str_token"].values),
-            *(tokens[n].values for n in ("token", "start", "end")),
-            strict=True,
-        )
-        colours = [_SPECIAL if special else _COLOURS[i % 4] for i, special in enumerate(tokens["special"].values)]
-        traces.append(
-            {"type": "bar", "orientation": "h", "base": starts, "x": widths, "y": lines, "width": 0.84}
-            | {"text": list(map(style.as_text, labels)), "textposition": "inside", "insidetextanchor": "middle"}
-            | {
-                "textangle": 0,
-                "constraintext": "none",
-                "textfont": {"family": "monospace", "size": 13, "color": "#111"},
-            }
-            | {"hovertext": [f"{label}<br>id {token}, characters {a} to {b}" for label, token, a, b in facts]}
-            | {"hoverinfo": "text", "marker": {"color": colours, "line": {"color": "white", "width": 1}}}
-            | {"name": style.as_text(name)}
-        )
+        heading = f"<b>{style.as_text(name)}</b>: {count:,} tokens"
+        headings.append({"text": heading, "x": 0, "y": line, "xanchor": "left", "showarrow": False})
+        traces.append(_boxes(name, tokens, line + 1))
+        line = max(traces[-1]["y"], default=line + 1) + 1
     hidden = {"visible": False, "fixedrange": True}
-    layout = style.layout("Tokens", annotations=headings, barmode="overlay", showlegend=False)
-    layout |= {"xaxis": hidden | {"range": [0, _LINE]}, "yaxis": hidden | {"range": [line - 0.4, -0.6]}}
-    layout |= {
-        "margin": {"t": 50, "b": 10, "l": 20, "r": 20},
-        "width": 40 + _LINE * _CHARACTER,
-        "height": 60 + 28 * line,
-    }
+    layout = style.layout(
+        "Tokens",
+        annotations=headings,
+        barmode="overlay",
+        showlegend=False,
+        xaxis=hidden | {"range": [0, _LINE]},
+        yaxis=hidden | {"range": [line - 0.4, -0.6]},
+        margin={"t": 50, "b": 10, "l": 20, "r": 20},
+        width=40 + _LINE * _CHARACTER,
+        height=60 + 28 * line,
+    )
     return style.figure({"data": traces, "layout": layout})
 
 
-def print_tokens(tokenizers: Any, text: str, prepend_bos: bool | None, console: Console) -> None:
-    """Each token above its id, on as many lines as that takes."""
-    for name, tokens in tokenizations(tokenizers, text, prepend_bos).items():
-        console.print(Text(f"{escape(name)}: {tokens.sizes['position']:,} tokens", "bold"), soft_wrap=True)
-        rows = [(Text(), Text(style="dim"))]
-        for i, (label, token) in enumerate(zip(tokens["str_token"].values, tokens["token"].values, strict=True)):
-            label = style.show_spaces(label)
-            width = max(cell_len(label), len(str(token))) + 1
-            if rows[-1][0] and rows[-1][0].cell_len + width > console.width:
-                rows.append((Text(), Text(style="dim")))
-            rows[-1][0].append(label, f"black on {_COLOURS[i % 4]}").append(" " * (width - cell_len(label)))
-            rows[-1][1].append(f"{token:<{width}}")
-        console.print(Text("\n").join(line for pair in rows for line in pair), end="\n\n", soft_wrap=True)
+def _boxes(name: str, tokens: xr.Dataset, line: int) -> style.Spec:
+    """A bar for each token, flowing like text from `line` on."""
+    labels = [style.show_spaces(style.shorten(label, 40)) for label in tokens["str_token"].values]
+    widths = [cell_len(label) + 1 for label in labels]
+    starts, lines, used = [], [], 0
+    for width in widths:
+        line, used = (line + 1, 0) if used + width > _LINE else (line, used)
+        starts.append(used)
+        lines.append(line)
+        used += width
+    facts = [style.token_markup(tokens["str_token"].values), *(tokens[n].values for n in ("token", "start", "end"))]
+    colours = [
+        _SPECIAL if special else style.TOKEN_COLOURS[i % 4] for i, special in enumerate(tokens["special"].values)
+    ]
+    return {
+        "type": "bar",
+        "name": style.as_text(name),
+        "orientation": "h",
+        "base": starts,
+        "x": widths,
+        "y": lines,
+        "width": 0.84,
+        "text": list(map(style.as_text, labels)),
+        "textposition": "inside",
+        "insidetextanchor": "middle",
+        "textangle": 0,
+        "constraintext": "none",
+        "textfont": {"family": "monospace", "size": 13, "color": "#111"},
+        "hovertext": ["{}<br>id {}, characters {} to {}".format(*each) for each in zip(*facts, strict=True)],
+        "hoverinfo": "text",
+        "marker": {"color": colours, "line": {"color": "white", "width": 1}},
+    }

@@ -8,6 +8,7 @@ from pathlib import Path
 from entoscope.cache.store.reading import open_cache
 from entoscope.kernels.devices import Device
 from entoscope.plumbing import summarise
+from entoscope.runs.config import LensInput
 from entoscope.runs.files import read_entries, translators_hash
 from entoscope.runs.lens import Lens
 
@@ -24,23 +25,27 @@ def run_file(
         source, run = origin or entry.origin, entry.input
         run = run if prepend_bos is None else dataclasses.replace(run, prepend_bos=prepend_bos)
         with _naming(key):  # every entry is checked before any runs
-            lens = Lens(
-                open_cache(source["cache"]) if "cache" in source else source.get("model", "gpt2"), device=device
-            )
-            found = lens.plan(run).fingerprint
-            if source.get("fingerprint", found) != found:
-                raise ValueError(
-                    "The run was made on other weights than these, such as an edited model or one in compatibility "
-                    "mode. Give --model or --cache to run it on these all the same."
-                )
-            if entry.origin.get("translators_hash") not in (None, translators_hash(run)):
-                raise ValueError(
-                    "Its translators have changed or gone. Remove translators_hash to run it all the same."
-                )
+            model = open_cache(source["cache"]) if "cache" in source else source.get("model", "gpt2")
+            lens = Lens(model, device=device)
+            _require_same_weights(source.get("fingerprint"), lens.plan(run).fingerprint)
+            _require_same_translators(entry.origin.get("translators_hash"), run)
         runs[key] = lens, run
     for key, (lens, run) in runs.items():
         with _naming(key):
             lens.apply(run, out / key)
+
+
+def _require_same_weights(recorded: str | None, found: str) -> None:
+    if recorded and recorded != found:
+        raise ValueError(
+            "The run was made on other weights than these, such as an edited model or one in compatibility mode. "
+            "Give --model or --cache to run it on these all the same."
+        )
+
+
+def _require_same_translators(recorded: str | None, run: LensInput) -> None:
+    if recorded and recorded != translators_hash(run):
+        raise ValueError("Its translators have changed or gone. Remove translators_hash to run it all the same.")
 
 
 @contextlib.contextmanager

@@ -1,25 +1,20 @@
-"""Config files: a YAML or JSON mapping from names to runs."""
+"""Config files, which map names to runs."""
 
 import dataclasses
 import difflib
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from entoscope.lenses.translator_files import read_translators
 from entoscope.plumbing import digest
 from entoscope.runs.config import LensConfig, LensInput, ParameterLensConfig, TunedLensConfig
 from entoscope.runs.locator import ModelLocatorConfig
+from entoscope.runs.parsing import parse_file
 from entoscope.runs.values import tidy_keys
-from entoscope.text.files import read_lines
-
-MOST_BYTES = 1_000_000
-MOST_VALUES = 1_000_000
 
 _INPUT_KEYS, _ORIGIN_KEYS = ("prompt", "prepend_bos"), ("model", "cache", "fingerprint", "translators_hash")
 _CLASSES = (LensConfig, ModelLocatorConfig, TunedLensConfig, ParameterLensConfig)
@@ -33,67 +28,16 @@ class Entry(NamedTuple):
     origin: dict[str, str]
 
 
-class _TextLoader(yaml.SafeLoader):
-    """Leaves every scalar but null as the text that was typed, so that `prompt: 1.50` and `prompt: no` survive."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-
 def load_configs(path: str | Path) -> dict[str, LensInput]:
     """The runs in a config file, by name."""
     return {name: entry.input for name, entry in read_entries(Path(path)).items()}
 
 
 def read_entries(path: Path) -> dict[str, Entry]:
-    if (size := path.stat().st_size) > MOST_BYTES:
-        raise ValueError(f"{path} has {size:,} bytes, and a config file may have 1 MB. Split it, or use ranges.")
-    lines = list(read_lines(path))
-    try:
-        content = _parse("".join(lines), path)
-    except (yaml.YAMLError, json.JSONDecodeError) as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = f"{getattr(error, 'problem', '')} in line {mark.line + 1}" if mark else error
-        if any("\xa0" in line for line in lines):
-            cause = f"{cause}; it has no-break spaces, which YAML takes for letters"
-        raise ValueError(f"{path} cannot be parsed: {cause}. Indent with spaces, and quote the prompt.") from error
-    except RecursionError as error:
-        raise ValueError(f"{path} nests without end, or far too deeply. Remove any alias to itself.") from error
+    content = parse_file(path)
     if not isinstance(content, Mapping) or not content:
         raise ValueError(f"{path} holds no runs. Write a name, and under it a prompt, method and source.")
     return {_checked_name(name): _entry(name, fields) for name, fields in content.items()}
-
-
-def _parse(text: str, path: Path) -> Any:
-    if path.suffix.lower() == ".json":
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    loader = _TextLoader(text)
-    root = loader.get_single_node()
-    if root and _expanded_size(root, {}) > MOST_VALUES:
-        raise ValueError(f"{path} expands through its aliases to over {MOST_VALUES:,} values. Use fewer aliases.")
-    return root and loader.construct_document(root)
-
-
-def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
-    """How many values `node` stands for, found without expanding it."""
-    if id(node) not in known:
-        children = [] if isinstance(node, yaml.ScalarNode) else node.value
-        if isinstance(node, yaml.MappingNode):
-            _without_repeats([(key.value, value) for key, value in children if isinstance(key, yaml.ScalarNode)])
-            children = [child for pair in children for child in pair]
-        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
-    return known[id(node)]
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"The key {key!r} appears twice in one mapping, and one would be lost. Keep one.")
-        mapping[key] = value
-    return mapping
 
 
 def _is_folder_name(name: Any) -> bool:

@@ -48,10 +48,9 @@ class CacheSource:
     def __init__(self, cache: xr.DataTree, run: LensInput) -> None:
         self._cache = cache = plain(cache)
         self.prompt, self.vocab, self.forward_passes = 0, layout.vocab_size(cache), 0
-        place = {"cache": cache.attrs["opened_from"]} if "opened_from" in cache.attrs else {}
-        self.origin = (place or {"model": _absolute(cache.attrs["model"])}) | {
-            "fingerprint": cache.attrs["fingerprint"]
-        }
+        store = cache.attrs.get("opened_from")
+        self.origin = {"cache": store} if store else {"model": _absolute(cache.attrs["model"])}
+        self.origin["fingerprint"] = cache.attrs["fingerprint"]
         node = layout.site_node(cache, "weights" if run.config.reads_weights else "activations", run.config.site.name)
         extents = {axis: Extent(node.sizes[axis], np.arange(node.sizes[axis])) for axis in run.config.site.axes}
         if run.config.site.layered:
@@ -87,8 +86,7 @@ def _find_prompt(cache: xr.DataTree, tokens: layout.Tokens, run: LensInput) -> i
     if isinstance(ids, str) and isinstance(vocabulary, TokenizerVocabulary):
         bos = cache.attrs["bos_token"]
         wanted = cache.attrs["prepend_bos"] if run.prepend_bos is None else run.prepend_bos
-        ids = vocabulary.tokenizer.encode(ids, add_special_tokens=False).ids
-        ids = with_bos(ids, bos if wanted and bos >= 0 else None)
+        ids = with_bos(vocabulary.encode([ids])[0].ids, bos if wanted and bos >= 0 else None)
     elif isinstance(ids, str) or any(isinstance(item, dict) for item in ids):
         raise ValueError("This cache has no means to tokenize that prompt. Give the prompt as token ids.")
     given = np.add.reduceat(~tokens.generated, tokens.starts[:-1], dtype=np.int64)

@@ -77,13 +77,13 @@ def _strings(texts: Any) -> Iterator[str]:
 
 def bpe_steps(tokenizer: Any, word: str) -> list[list[str]]:
     """The pieces of `word` before any merge, and after each. The last is its tokenization."""
-    encoder = Encoder(tokenizer)
-    known, backend = encoder.vocabulary, encoder.vocabulary.tokenizer
+    known = Encoder(tokenizer).vocabulary
+    backend = known.tokenizer
     if not isinstance(backend.model, models.BPE):
         raise ValueError(f"This tokenizer is {type(backend.model).__name__}, which has no merges. Use a BPE tokenizer.")
     if not isinstance(word, str) or not 0 < len(word) <= _LONGEST_WORD:
         raise ValueError(f"{repr(word)[:60]} is not a word. Give a string of 1 to {_LONGEST_WORD} characters.")
-    final = known.labels(encoder.encode([word])[0].ids).tolist()
+    final = known.labels(known.encode([word])[0].ids).tolist()
     text = backend.normalizer.normalize_str(word) if backend.normalizer else word
     parts = [part for part, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]
     words, ranks, steps = [list(part) for part in parts], _merge_ranks(known), []

@@ -5,8 +5,6 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenizers import Encoding
-
 from entoscope.plumbing import first_line
 from entoscope.text.labels import vocabulary_from_json
 
@@ -32,7 +30,7 @@ def load_tokenizer(source: Any) -> Any:
 
 
 class Encoder:
-    """Text to token ids, adding nothing."""
+    """A tokenizer's vocabulary, special tokens and chat template."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.source = load_tokenizer(tokenizer)
@@ -60,21 +58,9 @@ class Encoder:
     def has_bos(self) -> bool:
         return self.source.bos_token_id is not None or self.source.eos_token_id is not None
 
-    def encode(self, texts: Sequence[str], *, offsets: bool = False) -> list[Encoding]:
-        backend = self.vocabulary.tokenizer
-        try:
-            return (backend.encode_batch if offsets else backend.encode_batch_fast)(texts, add_special_tokens=False)
-        except (TypeError, UnicodeEncodeError) as error:
-            broken = next((text for text in texts if text.encode(errors="replace").decode() != text), None)
-            if broken is None:
-                raise
-            raise ValueError(f"{broken[:60]!r} is not valid Unicode. Read the text again as UTF-8.") from error
-
     def render(self, chat: Chat) -> str:
         """A chat as text, ready for the assistant's turn."""
-        if not all(
-            isinstance(message, Mapping) and None not in map(message.get, ("role", "content")) for message in chat
-        ):
+        if not all(isinstance(turn, Mapping) and None not in map(turn.get, ("role", "content")) for turn in chat):
             raise ValueError(f"{str(chat)[:80]} is not a chat. Give each message a 'role' and a 'content'.")
         if not self.source.chat_template:
             raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 Token = int | str
 
@@ -85,7 +85,7 @@ class Vocabulary:
 
 
 class TokenizerVocabulary(Vocabulary):
-    """Token labels from the JSON of a `tokenizers` tokenizer."""
+    """Tokens and their labels, from the JSON of a `tokenizers` tokenizer."""
 
     def __init__(self, json: str) -> None:
         super().__init__()
@@ -97,6 +97,17 @@ class TokenizerVocabulary(Vocabulary):
         steps = f"{self.tokenizer.decoder} {self.tokenizer.pre_tokenizer} {self.tokenizer.normalizer}"
         self._byte_level = "ByteLevel" in steps
         self._marks_spaces = "▁" in steps
+
+    def encode(self, texts: Sequence[str], *, offsets: bool = False) -> list[Encoding]:
+        """The tokens of each text, with nothing added."""
+        backend = self.tokenizer
+        try:
+            return (backend.encode_batch if offsets else backend.encode_batch_fast)(texts, add_special_tokens=False)
+        except (TypeError, UnicodeEncodeError) as error:
+            broken = next((text for text in texts if text.encode(errors="replace").decode() != text), None)
+            if broken is None:
+                raise
+            raise ValueError(f"{broken[:60]!r} is not valid Unicode. Read the text again as UTF-8.") from error
 
     def piece_text(self, piece: str) -> str:
         """The text of a piece as the tokenizer spells it, with undecodable bytes as surrogates."""
@@ -135,7 +146,7 @@ class TokenizerVocabulary(Vocabulary):
         found = self._lookup(text)
         if found is not None:
             return found
-        ids = self.tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
+        ids = self.encode([text])[0].ids
         pieces = ", ".join(f"'{self.label(token)}' ({token})" for token in ids[:20]) or "nothing"
         raise ValueError(
             f"{text[:80]!r} is not a single token: it splits into {pieces}. Give one token's exact text, or its id."

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from entoscope.text.prompts import as_array
+from entoscope.kernels.devices import as_array
 
 
 def causal_mask(attention_mask: Any) -> xr.DataArray:

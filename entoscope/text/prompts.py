@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xarray as xr
 
+from entoscope.kernels.devices import as_array
 from entoscope.text.encoder import Encoder
 
 _FORMS = "Give a string, token ids or a chat, or a list of those."
@@ -18,10 +19,10 @@ _FORMS = "Give a string, token ids or a chat, or a list of those."
 def split_prompts(prompts: Any) -> Iterator[Any]:
     """The separate prompts in `prompts`, read lazily. Padded batches lose their padding."""
     if isinstance(prompts, xr.Dataset) and {"token", "attention_mask"} <= set(prompts):
-        padded = with_positions(prompts[["token", "attention_mask"]])
+        padded = _with_positions(prompts[["token", "attention_mask"]])
         return _unpadded(padded["token"].values, padded["attention_mask"].values)
     if isinstance(prompts, xr.DataArray) and "position" in (*prompts.dims, *prompts.coords):
-        ids = with_positions(prompts)
+        ids = _with_positions(prompts)
         if "prompt_length" in ids.coords:  # as in the `token` that tokenize gives
             inside = (-ids["prompt_length"] <= ids["position"]) & (ids["position"] < ids["prompt_length"])
             return _unpadded(ids.values, inside.transpose(*ids.dims).values)
@@ -43,7 +44,7 @@ def split_prompts(prompts: Any) -> Iterator[Any]:
     return itertools.chain(head, items)
 
 
-def with_positions(tokens: Any) -> Any:
+def _with_positions(tokens: Any) -> Any:
     """`position` as the last dimension, even if a single one was selected."""
     return (tokens if "position" in tokens.dims else tokens.expand_dims("position")).transpose(..., "position")
 
@@ -55,7 +56,7 @@ def encode_prompts(
     items = split_prompts(prompts)
     while batch := list(itertools.islice(items, 1024)):
         texts = {i: text for i, item in enumerate(batch) if (text := as_text(item, encoder)) is not None}
-        encodings = dict(zip(texts, encoder().encode(list(texts.values())), strict=True)) if texts else {}
+        encodings = dict(zip(texts, encoder().vocabulary.encode(list(texts.values())), strict=True)) if texts else {}
         bos: dict[bool, int | None] = {}
         for i, item in enumerate(batch):
             if i not in encodings:
@@ -88,12 +89,6 @@ def needs_bos(ids: list[int], bos: int | None) -> bool:
 
 def with_bos(ids: list[int], bos: Any) -> list[int]:
     return [bos, *ids] if needs_bos(ids, bos) else ids
-
-
-def as_array(values: Any) -> np.ndarray:
-    if not isinstance(values, torch.Tensor):
-        return np.asarray(values)
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 def as_ids(prompt: Any) -> np.ndarray:

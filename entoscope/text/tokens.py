@@ -29,7 +29,7 @@ def token_table(
     strings = [text for prompt in prompts if (text := as_text(prompt, lambda: encoder)) is not None]
     if not prompts or len(strings) < len(prompts):
         raise ValueError(f"{repr(texts)[:60]} is not text to tokenize. Give a string or a chat, or a list of them.")
-    encodings = encoder.encode(strings, offsets=True)
+    encodings = encoder.vocabulary.encode(strings, offsets=True)
     ids = [encoding.ids for encoding in encodings]
     bos = {plain: choose_bos(encoder, prepend_bos, default_bos and plain) for plain in (False, True)}
     before = np.array([needs_bos(row, bos[isinstance(p, str)]) for p, row in zip(prompts, ids, strict=True)])

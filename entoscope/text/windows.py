@@ -28,7 +28,7 @@ def windows(texts: Any, encoder: Callable[[], Encoder], window: int) -> Iterator
         if not is_text:
             yield from ((ids, False) for ids in encode_prompts(run, encoder, prepend_bos=None, default_bos=False))
             continue
-        tokens = itertools.chain.from_iterable(encoder().encode([piece])[0].ids for piece in _pieces(run))
+        tokens = itertools.chain.from_iterable(encoder().vocabulary.encode([piece])[0].ids for piece in _pieces(run))
         while ids := list(itertools.islice(tokens, window)):
             yield np.array(ids), True
 

@@ -72,7 +72,7 @@ def test_strings_are_joined_and_tokenized_as_one_text(tmp_path):
     for texts in (text, text.splitlines(keepends=True), tmp_path / "a.txt"):
         cut = [ids for ids, _ in windows(texts, lambda: encoder, 128)]
         assert {len(ids) for ids in cut[:-1]} == {128}
-        assert np.concatenate(cut).tolist() == encoder.encode([text])[0].ids
+        assert np.concatenate(cut).tolist() == encoder.vocabulary.encode([text])[0].ids
 
 
 @pytest.mark.parametrize(

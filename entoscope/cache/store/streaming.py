@@ -6,10 +6,12 @@ import numpy as np
 
 from entoscope.cache.capture import Recorder
 from entoscope.cache.store.writer import StoreWriter
+from entoscope.kernels.devices import sized_for
 from entoscope.plumbing import release_freed_memory
 
 # A window is sorted by length into batches, so it must hold a few of them.
-WINDOW_BYTES, WINDOW_TOKENS = 2**28, {"cpu": 8192, "cuda": 65536}
+WINDOW_BYTES = {"cpu": 2**28, "cuda": 2**30}
+WINDOW_TOKENS = {"cpu": 8192, "cuda": 65536}
 
 
 def stream(recorder: Recorder, store: StoreWriter, advance: Callable[[int], object]) -> None:
@@ -21,8 +23,8 @@ def stream(recorder: Recorder, store: StoreWriter, advance: Callable[[int], obje
     tokens_before, count = recorder.tokens.starts, len(recorder.tokens.lengths)
     first = min(_last_up_to(recorder.starts(capture), writer.written) for capture, writer in writers.items())
     advance(int(tokens_before[first]))
-    most_tokens = WINDOW_TOKENS.get(recorder.model.device.type, WINDOW_TOKENS["cpu"])
-    most_bytes = WINDOW_BYTES * min(most_tokens // WINDOW_TOKENS["cpu"], 4)
+    most_tokens = sized_for(recorder.model.device, WINDOW_TOKENS)
+    most_bytes = sized_for(recorder.model.device, WINDOW_BYTES)
     while first < count:
         by_bytes = _last_up_to(recorder.bytes_before, recorder.bytes_before[first] + most_bytes)
         stop = max(first + 1, min(by_bytes, _last_up_to(tokens_before, tokens_before[first] + most_tokens)))
