@@ -6,7 +6,14 @@ from types import ModuleType
 import lazy_loader
 
 # The names are listed in __init__.pyi and load on first use, so that `entoscope --help` need not import torch.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    from entoscope.plumbing import collection_paused
+
+    with collection_paused():
+        return _load(name)
 
 
 class _Package(ModuleType):

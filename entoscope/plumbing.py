@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import uuid
@@ -54,6 +55,21 @@ def release_freed_memory() -> None:
     """glibc keeps what is freed, and over many arrays of differing sizes its heap creeps up."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """For large imports, which otherwise spend a fifth of their time searching their own objects for garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            if gc.get_count()[0] > 10_000 and not gc.get_freeze_count():
+                gc.freeze()  # there and back moves them to the oldest generation, unsearched
+                gc.unfreeze()
+            gc.enable()
 
 
 def digest(*parts: Any) -> str:

@@ -127,13 +127,10 @@ def _with_dims(x: Any, name: str, dims: Sequence[str]) -> xr.DataArray:
         found = dict(x.sizes) if isinstance(x, xr.DataArray) else f"a {type(x).__name__}"
         raise ValueError(f"{name} is {found}. Give a DataArray with the dimensions {tuple(dims)}.")
     for dim in (dim for dim in ("layer", "head", "neuron") if dim in x.indexes):
-        x, index = x.sortby(dim), x.indexes[dim].sort_values()
-        if (
-            index.dtype.kind not in "iu"
-            or not index.is_unique
-            or index[0] < 0
-            or (dim != "layer" and index[-1] >= len(index))
-        ):
+        x = x if x.indexes[dim].is_monotonic_increasing else x.sortby(dim)
+        index = x.indexes[dim]
+        are_indices = index.dtype.kind in "iu" and index.is_unique and index[0] >= 0
+        if not are_indices or (dim != "layer" and index[-1] >= len(index)):
             raise ValueError(
                 f"{name} has the {dim} labels {index.tolist()[:8]}. Label them 0, 1, ...; only layers may skip."
             )
@@ -196,10 +193,14 @@ def _activation_node(site: Site, x: xr.DataArray, real: np.ndarray) -> xr.Datase
             raise ValueError(
                 "attn.pattern attends to later positions, or is not square. Give a causal self-attention's."
             )
-    values = x.values[:, real] if site.layered else x.values[real]
+    layers = x.values if site.layered else x.values[None]
+    values = np.empty((len(layers), int(real.sum()), *layers.shape[1 + real.ndim :]), np.float32)
+    for packed, layer in zip(values, layers, strict=True):  # so that no second whole copy is held
+        packed[:] = layer[real]
+    values.flags.writeable = False
     coords = {"layer": x["layer"].values} if site.layered else {}
-    variables = {"activation": (layout.activation_dims(site), _copy(values.astype(np.float32, copy=False)))}
-    return xr.Dataset(variables, coords, layout.axis_sizes(site, values.shape[1 + site.layered :]))
+    variables = {"activation": (layout.activation_dims(site), values if site.layered else values[0])}
+    return xr.Dataset(variables, coords, layout.axis_sizes(site, values.shape[2:]))
 
 
 def _require_matching_sizes(nodes: Mapping[str, xr.Dataset]) -> None:

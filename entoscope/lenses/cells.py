@@ -31,15 +31,16 @@ class Cells:
         self._x, self._summing, self._device = x, summing, device
         self.sizes = summing.sizes(x)
         self.count = math.prod(self.sizes.values())
-        self._labels = {name: x[name].variable for name in ("layer", *AXES) if by_weights and name in x.coords}
+        coords = x.coords.variables
+        self._labels = {name: coords[name] for name in ("layer", *AXES) if by_weights and name in coords}
         varying = {"layer", *(dim for label in self._labels.values() for dim in label.dims)}
         free = [dim for dim in self.sizes if dim not in AXES]
         self._outer, self._rows = [dim for dim in free if dim in varying], [dim for dim in free if dim not in varying]
         self._by_weights = by_weights
         self.wanted = np.ones(tuple(self.sizes.values()), dtype=bool)
         for name, keep in (("input_token", lambda token: token >= 0), ("_where", lambda where: where)):
-            if name in x.coords and set(x[name].dims) <= set(self.sizes):
-                self.wanted &= keep(x[name].variable).set_dims(self.sizes).values
+            if name in coords and set(coords[name].dims) <= set(self.sizes):
+                self.wanted &= keep(coords[name]).set_dims(self.sizes).values
 
     @property
     def rows(self) -> int:

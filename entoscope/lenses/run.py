@@ -30,7 +30,8 @@ def read_vocabulary(
     if where is not None:
         x = x.assign_coords(_where=_checked_mask(where, x, summing))
     result = _run(x, cache, Job(route, summing, questions, device))
-    return result.assign_coords(questions.coords).assign_attrs(lens=lens, model_name=cache.attrs["model"])
+    result.attrs = {"lens": lens, "model_name": cache.attrs["model"]}
+    return result
 
 
 def read_vectors(x: xr.DataArray, cache: xr.DataTree, route: Route, summing: Summing, device: Device) -> xr.DataArray:
@@ -45,7 +46,8 @@ def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
     dims, outputs = tuple(job.summing.sizes(x)), job.outputs(cache)
     variables = {name: variable((*dims, *output.sizes), arrays[name]) for name, output in outputs.items()}
     taken = {*outputs, *(dim for output in outputs.values() for dim in output.sizes)}
-    result = xr.Dataset(variables, {name: c for name, c in job.summing.coords(x).items() if name not in taken})
+    coords = {name: coord for name, coord in job.summing.coords(x).items() if name not in taken}
+    result = xr.Dataset(variables, coords | (job.questions.coords if job.questions else {}))
     return result.set_index(levels) if levels else result
 
 

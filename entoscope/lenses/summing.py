@@ -28,8 +28,8 @@ class Summing(NamedTuple):
     def coords(self, x: xr.DataArray) -> dict[Hashable, Any]:
         consumed = {*self.parts, "d_model"}
         kept = {
-            name: coord.variable
-            for name, coord in x.coords.items()
+            name: coord
+            for name, coord in x.coords.variables.items()
             if not consumed & set(coord.dims) and not str(name).startswith("_")
         }
         return kept | {dim: np.array(names, dtype=object) for dim, names in self.group_names.items()}
@@ -74,9 +74,10 @@ def _members(dim: str, members: Any, held: np.ndarray, size: int) -> np.ndarray:
 
 def label(x: xr.DataArray, name: str) -> xr.Variable:
     """The `layer`, `head` or `neuron` coordinate by which weights are found."""
-    if name not in x.coords or x[name].dtype.kind not in "iu":
+    found = x.coords.variables.get(name)
+    if found is None or found.dtype.kind not in "iu":
         raise ValueError(
             f"This array has no integer {name!r} label, which is needed to find its weights. Keep that coordinate, "
             "or combine vectors after to_residual and read them with readout."
         )
-    return x[name].variable
+    return found

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from entoscope.plumbing import first_line
+from entoscope.plumbing import collection_paused, first_line
 from entoscope.text.labels import vocabulary_from_json
 
 Chat = Sequence[Mapping[str, Any]]
@@ -13,6 +13,7 @@ Chat = Sequence[Mapping[str, Any]]
 _json_by_tokenizer: "weakref.WeakKeyDictionary[Any, tuple[int, bytes]]" = weakref.WeakKeyDictionary()
 
 
+@collection_paused()
 def load_tokenizer(source: Any) -> Any:
     """The `transformers` tokenizer that `source` names: a hub name, a folder, or the tokenizer itself."""
     if not isinstance(source, str | os.PathLike):
