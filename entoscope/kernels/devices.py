@@ -1,7 +1,8 @@
 """Choosing a device, and moving arrays to and from it."""
 
+import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +22,15 @@ def resolve_device(device: Device) -> torch.device:
         return torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise ValueError(f"Device {device!r} cannot be used: {first_line(error)} Pass device='cpu'.") from error
+
+
+@contextlib.contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """No gradients, and none of the caller's autocast."""
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def sized_for(device: torch.device, sizes: Mapping[str, Size]) -> Size:

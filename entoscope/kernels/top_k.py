@@ -22,7 +22,10 @@ class RunningTopK:
     def update(self, tile: Float[Tensor, "row column"], start: int) -> Int[Tensor, "row 1"]:
         """Take in the columns from `start` on, and return where in the tile each row has its maximum."""
         blocks = Blocks(tile, at_least=8 * self.k)
-        row, column, values = blocks.above(self._floor(blocks.peaks, start))
+        if start:
+            row, column, values = blocks.above(_values(self._keys[:, -1:]))
+        else:
+            row, column, values = self._begin(tile, blocks)
         if len(row):
             self._merge(row, _pack(values, column + start))
         return blocks.best_columns()
@@ -31,14 +34,18 @@ class RunningTopK:
         """Values and columns, best first."""
         return _values(self._keys), _LOW_BITS - (self._keys & _LOW_BITS)
 
-    def _floor(self, peaks: Float[Tensor, "row block"], start: int) -> Float[Tensor, "row 1"]:
-        """What a value must exceed to be worth keeping."""
-        if start >= self.k:
-            return _values(self._keys[:, -1:])
-        lowest = torch.full_like(peaks[:, :1], -math.inf)
-        if peaks.shape[1] < self.k:
-            return lowest
-        return torch.nextafter(peaks.topk(self.k).values[:, -1:], lowest)
+    def _begin(self, tile: Float[Tensor, "row column"], blocks: Blocks) -> tuple[Tensor, Tensor, Tensor]:
+        """Keep the first k columns, so that what only ties with them is passed over. Returns the other candidates."""
+        first = tile[:, : self.k]
+        keys = _pack(first, torch.arange(first.shape[1], device=tile.device))
+        self._keys[:, : first.shape[1]] = keys.sort(descending=True).values
+        floor = _values(self._keys[:, -1:])
+        if blocks.peaks.shape[1] >= self.k:  # nothing below the k-th highest peak can enter
+            least = blocks.peaks.topk(self.k).values[:, -1:]
+            floor = floor.maximum(torch.nextafter(least, torch.full_like(least, -math.inf)))
+        row, column, values = blocks.above(floor)
+        (later,) = (column >= self.k).nonzero(as_tuple=True)
+        return row[later], column[later], values[later]
 
     def _merge(self, row: Int[Tensor, " found"], keys: Int[Tensor, " found"]) -> None:
         slot = torch.arange(len(row), device=row.device) - torch.searchsorted(row, row)
@@ -47,7 +54,7 @@ class RunningTopK:
         self._keys = torch.cat([self._keys, found], dim=1).topk(self.k).values
 
 
-def _pack(values: Float[Tensor, " n"], columns: Int[Tensor, " n"]) -> Int[Tensor, " n"]:
+def _pack(values: Float[Tensor, "*batch n"], columns: Int[Tensor, " n"]) -> Int[Tensor, "*batch n"]:
     """Integers that sort by value, then by lower column."""
     return _flip_negatives((values + 0.0).view(torch.int32)).long() << 32 | (_LOW_BITS - columns)  # -0.0 becomes 0.0
 

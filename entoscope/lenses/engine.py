@@ -1,5 +1,6 @@
 """The one loop behind every lens: blocks of cells, through a route, into the kernel."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from entoscope.cache import layout
 from entoscope.cache.views import read_rows
-from entoscope.kernels.devices import Device, resolve_device, sized_for, to_tensor
+from entoscope.kernels.devices import Device, plain_arithmetic, resolve_device, sized_for, to_tensor
 from entoscope.kernels.projections import join
 from entoscope.kernels.readout import Readout, factoring_pays
 from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
@@ -47,7 +48,7 @@ def compute(x: xr.DataArray, cache: xr.DataTree, job: Job, progress: bool | None
     flat = {name: np.full((cells.count, *out.sizes.values()), out.blank) for name, out in outputs.items()}
     reader, vocabulary = _Reader(x, cache, job, cells, device), job.questions and layout.vocabulary_of(cache)
     bar = progress_bar(progress, "Reading", int(cells.wanted.sum()), " rows")
-    with bar, torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with bar, plain_arithmetic():
         for places, answers in reader.answers():
             for name, values in answers.items():
                 flat[name][places] = values.cpu().numpy().reshape(len(places), *flat[name].shape[1:])
@@ -78,13 +79,15 @@ class _Reader:
         questions, width = self._job.questions, self._cache.attrs["d_model"]
         readout = questions and route_readout(self._job.route, self._cache, self._device)
         budget = sized_for(self._device, BLOCK_NUMBERS)
-        cell_width = self._cells.rank if self._factoring_pays(self._cells.rows) else width
+        # A cell's answers count too, since a large top_k can outweigh its vector.
+        answers = sum(math.prod(output.sizes.values()) for output in self._job.outputs(self._cache).values())
+        cell_width = max(self._cells.rank if self._factoring_pays(self._cells.rows) else width, answers)
         # With KL a block takes few positions and many layers, which then share each final prediction.
         most_rows = budget // 2**15 if self._kl else budget // 2**10
         for count, block in enumerate(self._cells.blocks(cell_width=cell_width, budget=budget, most_rows=most_rows)):
             if count % 4 == 3:
                 release_freed_memory()
-            for places, vectors, through in self._rows(block, readout, budget // width):
+            for places, vectors, through in self._rows(block, readout, budget // max(width, answers)):
                 if questions and through:
                     yield places, self._reduce(vectors, through, self._query(questions, places))
                 else:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from entoscope.kernels import reducer, repeats
+from entoscope.kernels import reducer, repeats, top_k
 from entoscope.kernels.norms import Norm
 from entoscope.kernels.product import linear, prepare_matrix
 from entoscope.kernels.readout import Readout
@@ -123,3 +123,21 @@ def test_linear_matches_torch_for_any_strides(device):
     for rows in (x, x[:, ::2], x[0, :1].expand(4, 14), x[0].T.contiguous().T, x[0, 0], x.repeat(9, 1, 1)):
         for matrix in (weight, weight.T, weight.repeat(1, 2)[:, ::2]):
             close(linear(rows, matrix, bias), rows @ matrix.T + bias)
+
+
+def test_a_row_of_ties_adds_no_candidates(device, monkeypatch):
+    monkeypatch.setattr(top_k.RunningTopK, "_merge", lambda *_: pytest.fail("every tied token was a candidate"))
+    readout = Readout(prepare_matrix(torch.randn(900, 4, device=device)))
+    got = reduce_vocabulary(torch.zeros(2, 4, device=device), readout, Query(3))
+    assert got["token"].tolist() == [[0, 1, 2]] * 2
+    close(got["probability"], torch.full((2, 3), 1 / 900, device=device))
+
+
+@pytest.mark.parametrize("k", [1, 5, 100])
+def test_tiles_of_many_blocks(device, k, monkeypatch):
+    monkeypatch.setattr(reducer, "TILES", {"cpu": (8, 4096), "cuda": (8, 4096)})
+    torch.manual_seed(0)
+    x, weight = (torch.randint(-9, 10, (n, 3), device=device).float() for n in (19, 11_111))
+    got = reduce_vocabulary(x, Readout(prepare_matrix(weight)), Query(k))
+    assert torch.equal(got["token"], (x @ weight.T + 0.0).argsort(dim=1, descending=True, stable=True)[:, :k])
+    close(got["probability"], (x @ weight.T).double().softmax(1).topk(k).values)
