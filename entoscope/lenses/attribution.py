@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 import xarray as xr
 from einops import rearrange, reduce
 from torch import Tensor
@@ -15,7 +14,7 @@ from entoscope.cache.selectors import Position
 from entoscope.cache.store.reading import plain
 from entoscope.cache.views import read_rows
 from entoscope.kernels.attribution import Sublayer, dot, neuron_shares, through_norm
-from entoscope.kernels.devices import to_tensor
+from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.norms import build_norm
 from entoscope.lenses.questions import Targets, as_list, row_tokens
 
@@ -91,7 +90,7 @@ def _token_for_each(given: Targets, cells: xr.DataArray, cache: xr.DataTree, nam
     return row_tokens(given, cells, cache, name).set_dims(cells.sizes)
 
 
-@torch.no_grad()
+@plain_arithmetic()
 def _split(
     cache: xr.DataTree, rows: np.ndarray, tokens: list[np.ndarray], mlp_site: str, neurons: bool
 ) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from einops import rearrange
 from entoscope.cache import layout
 from entoscope.cache.select import weights
 from entoscope.cache.store.reading import plain
-from entoscope.kernels.devices import Device, resolve_device, to_tensor
+from entoscope.kernels.devices import Device, plain_arithmetic, resolve_device, to_tensor
 from entoscope.kernels.pairs import singular_pairs, top_pairs
 from entoscope.kernels.readout import shared_matrix
 from entoscope.plumbing import is_integer, require_count
@@ -23,6 +23,7 @@ _CIRCUITS = {
 _MOST_PAIRS = 100_000
 
 
+@plain_arithmetic()
 def token_pairs(
     cache: xr.DataTree, circuit: str, *, layer: int, head: int, top_k: int = 20, device: Device = None
 ) -> xr.Dataset:

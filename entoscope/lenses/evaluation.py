@@ -9,7 +9,7 @@ import xarray as xr
 from einops import rearrange, repeat
 from torch import Tensor
 
-from entoscope.kernels.devices import Device, to_tensor
+from entoscope.kernels.devices import Device, plain_arithmetic, to_tensor
 from entoscope.kernels.projections import translate_vectors
 from entoscope.kernels.readout import Readout, build_readout
 from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
@@ -69,7 +69,7 @@ def checked_readout(model: LiveModel) -> Readout:
     return build_readout(*model.readout, model.device)
 
 
-@torch.no_grad()
+@plain_arithmetic()
 def measure(
     model: LiveModel,
     sequences: Iterable[np.ndarray],

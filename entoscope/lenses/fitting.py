@@ -9,7 +9,7 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from entoscope.kernels.devices import Device, to_tensor
+from entoscope.kernels.devices import Device, plain_arithmetic, to_tensor
 from entoscope.kernels.readout import Readout
 from entoscope.kernels.refinement import Refiner
 from entoscope.kernels.regression import LeastSquares
@@ -61,7 +61,7 @@ def fit_translators(
     again = training[: round(refine * len(training))]
     readout, sizes = checked_readout(live), [sum(map(len, part)) for part in (training, again, held_out)]
 
-    with torch.no_grad(), progress_bar(progress, "Fitting", sum(sizes), " tokens") as bar:
+    with plain_arithmetic(), progress_bar(progress, "Fitting", sum(sizes), " tokens") as bar:
         maps, whiteners = _least_squares(live, training, readout, bar.update)
         candidates = {"least squares": maps}
         if again:

@@ -10,7 +10,7 @@ import xarray as xr
 
 from entoscope.cache.selectors import as_slice
 from entoscope.cache.store.reading import CacheHandle, chunked
-from entoscope.kernels.devices import Device, resolve_device, to_tensor
+from entoscope.kernels.devices import Device, plain_arithmetic, resolve_device, to_tensor
 from entoscope.lenses.engine import Job, compute
 from entoscope.lenses.routes import Route, route_readout
 
@@ -87,6 +87,7 @@ def _pick(name: str, answers: Any) -> np.ndarray:
     return answers[name]
 
 
+@plain_arithmetic()
 def _logits(cache: CacheHandle, route: Route, device: Device, values: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     device = resolve_device(device)
     rows = to_tensor(values.reshape(-1, values.shape[-1]), device)

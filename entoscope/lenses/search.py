@@ -7,7 +7,7 @@ import xarray as xr
 
 from entoscope.cache import layout
 from entoscope.cache.store.reading import plain
-from entoscope.kernels.devices import to_tensor
+from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.product import linear
 from entoscope.lenses.inputs import checked_weights
 from entoscope.plumbing import require_count
@@ -27,6 +27,7 @@ def search(
     index = vocabulary.token_id(token, layout.vocab_size(cache))
     direction = to_tensor(layout.token_matrix(cache, projection)[[index]])
 
+    @plain_arithmetic()
     def product(values: np.ndarray) -> np.ndarray:
         return linear(direction, to_tensor(values).reshape(-1, values.shape[-1])).numpy().reshape(values.shape[:-1])
 

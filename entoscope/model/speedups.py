@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from entoscope.kernels.devices import plain_arithmetic
 from entoscope.kernels.product import dense, linear
 from entoscope.model.wrapping import all_modules
 
@@ -32,7 +33,7 @@ class Speedups:
                 module.training = False
             for module, forward in faster.items():
                 vars(module)["forward"] = forward
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with plain_arithmetic():
                 yield
         finally:
             for module in training:

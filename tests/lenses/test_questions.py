@@ -127,7 +127,7 @@ def test_token_pairs_and_singular_vectors_match_the_dense_matrix(family, circuit
 @pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * torch.cuda.is_available())
 @pytest.mark.parametrize("seed", range(10))
 def test_top_pairs_on_awkward_factors(seed, device, monkeypatch):
-    monkeypatch.setattr(pairs, "TILES", {device: (7, 50)})
+    monkeypatch.setattr(pairs, "TILES", dict.fromkeys(("cpu", device), (7, 50)))
     torch.manual_seed(seed)
     left, right = (torch.randn(n, 5) * torch.rand(n, 1) ** seed for n in (90, 700))
     if seed % 3 == 0:  # every entry negative, and of rank 1
@@ -146,3 +146,28 @@ def test_circuits_name_their_bad_arguments(cache):
     ]:
         with pytest.raises(ValueError, match=message):
             es.token_pairs(cache, **{"circuit": "ov", "layer": 0, "head": 0} | options)
+
+
+@pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * torch.cuda.is_available())
+def test_the_callers_autocast_changes_nothing(device):
+    model, texts = tiny.shared("Gemma-2"), tiny.prompts(*[32] * 40)
+
+    def everything():
+        cache = es.record(model, texts[:2], ["embed", "attn.v", "attn.z", "mlp.post"], device=device)
+        z = es.activations(cache, "attn.z")
+        fitted = es.fit_translators(model, texts, device=device)
+        return [
+            es.logit_lens(z, cache).logit,
+            es.unembed(es.to_residual(z, cache), cache).compute(scheduler="sync"),
+            es.token_pairs(cache, "ov", layer=0, head=0).score,
+            es.singular_vectors(cache, "ov", layer=0, head=0),
+            es.attribute(cache, 5).total,
+            es.search(es.weights(cache, "mlp.post"), cache, 5).score,
+            fitted.weight,
+            es.evaluate_lenses(model, texts[:2], {"tuned": fitted}).kl,
+        ]
+
+    expected = everything()
+    with torch.autocast(device):
+        for ours, plain in zip(everything(), expected, strict=True):
+            assert_close(ours, plain, 1e-6)
