@@ -7,6 +7,7 @@ import xarray as xr
 
 import entoscope as es
 from entoscope.kernels import readout
+from entoscope.lenses import engine
 from entoscope.lenses.translator_files import translator_dataset
 from tests import tiny
 from tests.oracle import Oracle, assert_close
@@ -48,13 +49,23 @@ def test_recording_and_every_lens(family):
                 assert ((ours[name] == values) | values.isnull()).mean() > 0.99
 
 
-def test_a_model_on_the_device_stays_there_and_its_edits_are_seen():
+EDITS = {
+    "negated": lambda weight: weight.neg_(),
+    "half negated": lambda weight: weight[:256].neg_(),
+    "doubled": lambda weight: weight.mul_(2),
+    "columns swapped": lambda weight: weight.copy_(weight.flip(1)),
+    "rows swapped": lambda weight: weight.copy_(weight.flip(0)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_model_on_the_device_stays_there_and_its_edits_are_seen(edit):
     model = tiny.build("gpt2", tiny.FAMILIES["GPT-2"][1] | {"vocab_size": 512}).cuda()
     for _ in range(2):
         cache = es.record(model, PROMPTS[1])
         logits = model(torch.tensor(PROMPTS[1:2], device="cuda")).logits.topk(5).values.cpu()
         assert_close(es.logit_lens(es.activations(cache, "resid.post", layer=-1), cache).logit, logits)
-        model.lm_head.weight.data[:, [0, 2]] = model.lm_head.weight.data[:, [2, 0]]
+        EDITS[edit](model.lm_head.weight.data)
 
 
 def test_bfloat16_on_the_device():
@@ -77,9 +88,10 @@ def test_the_fit_and_its_evaluation():
 def test_weights_move_once_and_device_memory_does_not_grow_with_rows(monkeypatch):
     moved, prepare = [], readout.prepare_matrix
     monkeypatch.setattr(readout, "prepare_matrix", lambda weight: moved.append(1) or prepare(weight))
-    cache, peaks = es.cache_from_arrays({}, unembedding=torch.randn(1024, 3000)), []
-    for rows in (2**16, 2**19):
+    monkeypatch.setitem(engine.BLOCK_NUMBERS, "cuda", 2**18)
+    cache, peaks = es.cache_from_arrays({}, unembedding=torch.randn(256, 3000)), []
+    for rows in (2**10, 2**14):
         torch.cuda.reset_peak_memory_stats()
-        es.readout(torch.randn(rows, 1024), cache)
+        es.readout(torch.randn(rows, 256), cache)
         peaks.append(torch.cuda.max_memory_allocated())
     assert len(moved) == 1 and peaks[1] < 1.2 * peaks[0]

@@ -68,6 +68,6 @@ def _summary(piece: Tensor) -> object:
     """The bytes to hash. From an accelerator, only the row and column sums of the bits come back."""
     data = piece.view(torch.uint8)
     if not data.is_cpu and not len(data) % 4096 and not data.storage_offset() % 4:
-        words = data.view(torch.int32).view(-1, 1024)
-        data = torch.cat([words.sum(0, dtype=torch.int32), words.sum(1, dtype=torch.int32)])
+        words = data.view(torch.int32).view(-1, 1024).long()  # in 32 bits, flipped signs would cancel in pairs
+        data = torch.cat([words.sum(0), words.sum(1)])
     return data.cpu().numpy()
