@@ -36,7 +36,7 @@ def cache_from_arrays(
         activations: By site, over `([prompt], [layer], position, [head], neuron)`. Padding holds NaN, unless `tokens`
             marks it.
         unembedding: `[d_model, vocab]`.
-        unembedding_bias: `[vocab]`.
+        unembedding_bias: `[vocab]`. An entry of -inf masks its token.
         norm: The final `torch.nn.LayerNorm` or `RMSNorm`, if the model has one.
         labels: The text of each token.
         weights: By site, over `(layer, [head], neuron, d_model)`. Heads and neurons are read through them.

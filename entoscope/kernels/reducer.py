@@ -19,6 +19,7 @@ from entoscope.kernels.top_k import RunningTopK
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
 TILES = {"cpu": (512, 4096), "cuda": (32768, 16384)}
 _TILES_ALIVE = 8  # at most, with ranks, entropy and KL, and a margin
+_MASKED = -1e30  # stands for a bias of -inf, which would make NaN of a tile with no other tokens, and of any entropy
 
 TARGET_ANSWERS = ("target_logit", "target_probability", "target_log_probability", "target_rank")
 
@@ -55,13 +56,23 @@ def reduce_vocabulary(vectors: Float[Tensor, "row width"], readout: Readout, que
     if query.reference:  # so that a tile needs few references
         wanted = wanted[query.reference.state_of_row[wanted].argsort(stable=True)]
     results = _blank_results(len(vectors), query, vectors.device)
+    finite = _with_finite_bias(readout)
     for rows in wanted.tensor_split(math.ceil(len(wanted) / tile_rows)) if len(wanted) else ():
         # Few rows take wider tiles, except on a GPU, where one tile of an odd width would miss the tensor cores.
         columns = tile_columns if vectors.is_cuda else tile_columns * (tile_rows // len(rows))
         spans = [slice(start, start + columns) for start in range(0, readout.matrix.vocab, columns)]
-        for name, values in _reduce_tiles(readout.bind(vectors[rows]), spans, query.take(rows), rows).items():
+        for name, values in _reduce_tiles(finite.bind(vectors[rows]), spans, query.take(rows), rows).items():
             results[name][rows] = values.to(results[name].dtype)
+    if finite is not readout:
+        for name in results.keys() & {"logit", "target_logit", "target_log_probability"}:
+            results[name].masked_fill_(results[name] < _MASKED * readout.scale / 2, -math.inf)
     return results
+
+
+def _with_finite_bias(readout: Readout) -> Readout:
+    if readout.bias is None or not readout.bias.min() < _MASKED:
+        return readout
+    return readout._replace(bias=readout.bias.clamp(min=_MASKED))
 
 
 def _tile_shape(device: torch.device) -> tuple[int, int]:
@@ -164,7 +175,7 @@ class _RunningDivergence:
 
     def __init__(self, reference: Reference) -> None:
         states, self._index = reference.state_of_row.unique(return_inverse=True)
-        self._logits = reference.readout.bind(reference.states[states])
+        self._logits = _with_finite_bias(reference.readout).bind(reference.states[states])
         self._softmax = _RunningSoftmax()
         self._within_tiles: list[Tensor] = []
 

@@ -141,3 +141,24 @@ def test_tiles_of_many_blocks(device, k, monkeypatch):
     got = reduce_vocabulary(x, Readout(prepare_matrix(weight)), Query(k))
     assert torch.equal(got["token"], (x @ weight.T + 0.0).argsort(dim=1, descending=True, stable=True)[:, :k])
     close(got["probability"], (x @ weight.T).double().softmax(1).topk(k).values)
+
+
+@pytest.mark.parametrize("allowed", [[3, 4, 700], [450], list(range(0, 900, 2))])
+def test_a_bias_of_minus_infinity_masks_tokens(device, allowed):
+    torch.manual_seed(0)
+    with torch.device(device):
+        x, weight, bias = torch.randn(20, 6), torch.randn(900, 6), torch.full((900,), -torch.inf)
+        bias[allowed] = torch.randn(len(allowed))
+        readout, targets = Readout(prepare_matrix(weight), bias=bias), torch.tensor([[allowed[0], 899]] * 20)
+        reference = Reference(readout, x[:1], torch.zeros(20, dtype=torch.int64))
+    got = reduce_vocabulary(x, readout, Query(5, targets, entropy=True, reference=reference))
+    logits = x.double() @ weight.double().T + bias
+    order, log_p = logits.argsort(dim=1, descending=True, stable=True), logits.log_softmax(1)
+    assert torch.equal(got["token"], order[:, :5])
+    assert torch.equal(got["target_rank"].long(), order.argsort(1).gather(1, targets))
+    close(got["logit"], logits.topk(5).values)
+    close(got["probability"], log_p.exp().topk(5).values)
+    close(got["target_log_probability"], log_p.gather(1, targets))
+    log_p = log_p[:, allowed]
+    close(got["entropy"], -(log_p.exp() * log_p).sum(1))
+    close(got["kl"], (log_p[:1].exp() * (log_p[:1] - log_p)).sum(1))
