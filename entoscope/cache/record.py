@@ -17,8 +17,9 @@ from entoscope.cache.selectors import Position, Selector
 from entoscope.cache.store.location import Location, Store
 from entoscope.cache.store.reading import open_cache
 from entoscope.cache.store.streaming import stream
-from entoscope.cache.store.transaction import check_destination, write_store
+from entoscope.cache.store.transaction import SETTINGS, check_destination, write_store
 from entoscope.kernels.devices import Device
+from entoscope.model.fingerprint import settings_hash
 from entoscope.model.generation import extend
 from entoscope.model.inputs import model_inputs
 from entoscope.model.live import LiveModel, live_model
@@ -83,7 +84,7 @@ def record(
 
     kept_positions = _position_attrs(position, len(inputs))
     recipe = {
-        "model": live.fingerprint + (_hooks_mark(live) if location else ""),
+        **(_model_recipe(live) if location else {}),
         "prompts": digest(*inputs),
         "sites": sorted(site.name for site in chosen),
         "layers": layers,
@@ -187,6 +188,11 @@ def _tokens(prompts: list[np.ndarray], extended: list[np.ndarray], position: Pos
     return tokens
 
 
-def _hooks_mark(model: LiveModel) -> str:
+def _model_recipe(model: LiveModel) -> dict[str, str]:
     """What a hook does cannot be compared, so a run with the caller's hooks never counts as the same as another."""
-    return uuid.uuid4().hex if model.has_user_hooks() else ""
+    versions = contents.library_versions()
+    libraries = ", ".join(f"{name} {versions[f'{name}_version']}" for name in ("transformers", "transformer_lens"))
+    return {
+        "model": model.fingerprint + (uuid.uuid4().hex if model.has_user_hooks() else ""),
+        f"{SETTINGS} ({libraries})": settings_hash(model.bridge),
+    }

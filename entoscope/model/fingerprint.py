@@ -2,35 +2,60 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from numbers import Number
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from entoscope.model.wrapping import all_modules
+from entoscope.model.wrapping import Bridge, all_modules
 from entoscope.plumbing import digest
 
 Parameter = TypeVar("Parameter", bound=Tensor)
 
+_PLAIN = (int, float, str, tuple, list, set, dict)
 
-def fingerprint(model: nn.Module, *others: Tensor) -> str:
-    """A hash of the parameters' values, and these others', that does not depend on their names or device."""
+
+def fingerprint(bridge: Bridge) -> str:
+    """A hash of the parameters' values and of the blocks' order. It does not depend on their names or device."""
+    parameters = _parameters(all_modules(bridge.original_model)) | {0: bridge.b_U.detach()}
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return digest(*sorted(set(pool.map(_exact_hash, [*_parameters(all_modules(model)), *others]))))
+        hashes = dict(zip(parameters, pool.map(_exact_hash, parameters.values()), strict=True))
+    groups = [hashes, *(hashes.keys() & _parameters(all_modules(block)).keys() for block in bridge.blocks)]
+    return digest(*(digest(*sorted({hashes[key] for key in group})) for group in groups))
+
+
+def settings_hash(bridge: Bridge) -> str:
+    """A hash of what besides its weights decides a model's results, which is the same in another process."""
+    modules = _own_modules(all_modules(bridge.original_model))
+    settings = [
+        (type(module).__name__, [(name, value) for name, value in _attributes(module) if isinstance(value, Number)])
+        for module in modules
+    ]
+    config = vars(bridge.original_model.config)
+    numbers = {
+        name: value for name, value in config.items() if type(value) in (int, float) and not name.endswith("_id")
+    }
+    # Some rotary embeddings rewrite their buffers as they run. Rounding hides which device computed the others.
+    steady = [m for m in modules if getattr(m, "rope_type", None) not in ("dynamic", "longrope")]
+    return digest(repr((settings, sorted(numbers.items()))), *(_exact_hash(b.bfloat16()) for b in _buffers(steady)))
 
 
 def state_of(model: nn.Module, *, hooks: bool = True) -> str:
     """A hash that changes whenever the model's behaviour may have.
 
-    It reads every value, because an edit through `parameter.data` leaves no other trace.
+    It reads every value, because an edit through `parameter.data` leaves no other trace. `hooks` takes in hooks and
+    patched forwards, which a copy of the model would not follow.
     """
     modules = all_modules(model)
-    parameters, threads = _parameters(modules), torch.get_num_threads()
-    # A bridge keeps the unembedding's bias in a buffer.
-    parameters += [
-        b for m in modules for b in m._buffers.values() if b is not None and b.is_floating_point() and b.numel()
+    parameters, threads = [*_parameters(modules).values(), *_buffers(modules)], torch.get_num_threads()
+    structure: list[Any] = [(id(m), *m._forward_hooks, *m._forward_pre_hooks) for m in modules] if hooks else []
+    structure += [
+        (name, value if isinstance(value, _PLAIN) else id(getattr(value, "__func__", value)))
+        for module in _own_modules(modules)
+        for name, value in _attributes(module)
+        if hooks or name != "forward"
     ]
-    structure = [(id(m), *m._forward_hooks, *m._forward_pre_hooks) for m in modules] if hooks else []
     places = [(p.data_ptr(), p.dtype, p.stride()) for p in parameters]
     pieces = [piece for p in memory_owners(parameters) for piece in p.as_strided((_extent(p),), (1,)).split(2**22)]
     with ThreadPoolExecutor(threads) as pool:
@@ -38,11 +63,25 @@ def state_of(model: nn.Module, *, hooks: bool = True) -> str:
         return digest(repr((structure, places, vars(model.config))), *hashes)
 
 
-def _parameters(modules: list[nn.Module]) -> list[Tensor]:
+def _own_modules(modules: list[nn.Module]) -> list[nn.Module]:
+    return [module for module in modules if not type(module).__module__.startswith("transformer_lens.")]
+
+
+def _attributes(module: nn.Module) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in vars(module).items() if name[0] != "_" and name != "training"]
+
+
+def _buffers(modules: list[nn.Module]) -> list[Tensor]:
+    return [
+        buffer for module in modules for buffer in module._buffers.values() if buffer is not None and buffer.numel()
+    ]
+
+
+def _parameters(modules: list[nn.Module]) -> dict[int, Tensor]:
     found = {id(p): p.detach() for module in modules for p in module._parameters.values() if p is not None}
     if any(parameter.is_meta for parameter in found.values()):
         raise ValueError("Some of this model's weights are offloaded or not loaded. Load all of it into memory.")
-    return [parameter for parameter in found.values() if parameter.numel()]
+    return {key: parameter for key, parameter in found.items() if parameter.numel()}
 
 
 def memory_owners(parameters: Sequence[Parameter]) -> list[Parameter]:

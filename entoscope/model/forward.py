@@ -1,6 +1,7 @@
 """One forward pass, handing chosen activations to the caller as they are computed."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -55,9 +56,15 @@ def _detach(point: Any, handle: Any) -> None:
     point.fwd_hooks.remove(handle)
 
 
+def is_from_a_library(function: Any) -> bool:
+    """Whether one of the libraries that run a model, and not the caller, put this function on it."""
+    function = function.func if isinstance(function, functools.partial) else function
+    return str(getattr(function, "__module__", "")).startswith(("transformers.", "accelerate.", "transformer_lens."))
+
+
 def is_user_hook(handle: Any) -> bool:
     """TransformerLens wires some hook points together with permanent hooks of its own."""
-    return not (handle.is_permanent and getattr(handle.user_hook, "__module__", "").startswith("transformer_lens."))
+    return not (handle.is_permanent and is_from_a_library(handle.user_hook))
 
 
 @contextlib.contextmanager

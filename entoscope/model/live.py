@@ -17,7 +17,7 @@ from torch import nn
 from entoscope.kernels.devices import Device, resolve_device
 from entoscope.model import checks, parameters, wrapping
 from entoscope.model.fingerprint import fingerprint, state_of
-from entoscope.model.forward import is_user_hook
+from entoscope.model.forward import is_from_a_library, is_user_hook
 from entoscope.model.speedups import Speedups
 from entoscope.model.wrapping import Bridge
 from entoscope.plumbing import collection_paused
@@ -34,7 +34,7 @@ class LiveModel:
         self._lock, self._speedups = threading.RLock(), Speedups()
         self.n_layers, self.context = len(self.bridge.blocks), int(self.bridge.cfg.n_ctx)
         self.vocab, self.device = len(self.bridge.W_E), self.bridge.W_E.device
-        self.fingerprint = fingerprint(self.bridge.original_model, self.bridge.b_U.detach())
+        self.fingerprint = fingerprint(self.bridge)
         self._readout_checked = False
         self._checked: set[tuple[str, int]] = set()
         self._shapes: dict[tuple[str, int], tuple[int, ...]] = {}
@@ -94,12 +94,14 @@ class LiveModel:
             yield
 
     def has_user_hooks(self) -> bool:
-        if self.unwrapped is None:
-            return any(is_user_hook(hook) for point in self.bridge.hook_dict.values() for hook in point.fwd_hooks)
-        hooks = [
-            h for m in self.unwrapped.modules() for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
-        ]
-        return any(not getattr(hook, "__module__", "").startswith(("transformers.", "accelerate.")) for hook in hooks)
+        """Whether the caller has hooked a module, or patched its forward."""
+        with self._lock:  # so that no speed-up is in place
+            modules = wrapping.all_modules(self.bridge.original_model if self.unwrapped is None else self.unwrapped)
+            functions = [vars(module)["forward"] for module in modules if "forward" in vars(module)]
+            if any(is_user_hook(hook) for point in self.bridge.hook_dict.values() for hook in point.fwd_hooks):
+                return True
+        functions += [h for m in modules for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
+        return not all(map(is_from_a_library, functions))
 
     def has(self, site: Site, layers: Sequence[int]) -> bool:
         return not self._missing(site, layers)
@@ -200,9 +202,10 @@ def _from_module(model: Any, device: torch.device | None) -> LiveModel:
         raise ValueError(
             f"{name!r} sets scale_attn_weights=False, which TransformerLens runs wrongly. Use another model."
         )
-    plain = wrapping.copy_modules(model)
-    plain = plain if device is None else plain.to(device)
-    bridge = wrapping.wrap(wrapping.copy_modules(plain), name).eval()
+    with torch.inference_mode(next(model.parameters()).is_inference()):  # such weights can be wrapped nowhere else
+        plain = wrapping.copy_modules(model)
+        plain = plain if device is None else plain.to(device)
+        bridge = wrapping.wrap(wrapping.copy_modules(plain), name).eval()
     return LiveModel(lambda: bridge, name, plain)
 
 

@@ -87,13 +87,15 @@ def sublayer_numbers(bridge: Bridge, writer: Site, layer: int) -> Numbers:
     norm = bridge.blocks[layer]._modules.get("ln1_post" if writer.name.startswith("attn") else "ln2_post")
     arrays, settings = _norm_numbers(bridge, norm)
     bias = site_bias(bridge, writer, layer)
-    return arrays | {"bias": snapshot([torch.zeros(width(bridge)) if bias is None else bias])[0]}, settings
+    return arrays | {
+        "bias": snapshot([torch.zeros(width(bridge), dtype=torch.float32) if bias is None else bias])[0]
+    }, settings
 
 
 def _norm_numbers(bridge: Bridge, norm: Any) -> Numbers:
     if norm is None:
         return {}, {"norm": "none", "norm_eps": 0.0}
-    module, zeros = norm.original_component, torch.zeros(width(bridge))
+    module, zeros = norm.original_component, torch.zeros(width(bridge), dtype=torch.float32)
     gain, bias = (getattr(module, name, None) for name in ("weight", "bias"))
     if gain is None:
         gain = zeros + 1

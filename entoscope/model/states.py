@@ -52,7 +52,8 @@ def residual_states(model: LiveModel, sequences: Iterable[np.ndarray]) -> Iterat
 def _states(model: LiveModel, sequences: list[np.ndarray]) -> States:
     tokens, lengths = pad(sequences), torch.tensor([[len(ids)] for ids in sequences])
     real = torch.arange(tokens.shape[1]) < lengths
-    kept = torch.empty(model.n_layers + 1, int(lengths.sum()), width(model.bridge), device=model.device)
+    shape = model.n_layers + 1, int(lengths.sum()), width(model.bridge)
+    kept = torch.empty(shape, dtype=torch.float32, device=model.device)
 
     def sink(place: Tensor) -> Sink:
         def keep(value: Tensor) -> None:

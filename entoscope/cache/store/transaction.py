@@ -24,6 +24,9 @@ from entoscope.cache.store.writer import StoreWriter
 
 Recipe = Mapping[str, Any]
 
+# Other versions of a model's libraries name its settings differently, so each has a key of its own in a recipe.
+SETTINGS = "model settings"
+
 _NODES = "|".join(NODES)
 _OUR_FILE = re.compile(rf"(({_NODES})/(.+/)?)?zarr\.json|({_NODES})/.+/c(/\d+)+")
 _LITTER = re.compile(r"(.*/)?([^/]*\.[0-9a-f]{32}\.partial|\.DS_Store|Thumbs\.db)")
@@ -59,7 +62,8 @@ def check_destination(location: Location, overwrite: bool, recipe: Recipe | None
     if overwrite or recipe is None:
         return False
     held = root["attributes"].get("store_recipe", {})
-    if differing := [key for key, value in recipe.items() if held.get(key) != value]:
+    compared = (key for key in recipe if key in held or not key.startswith(SETTINGS))
+    if differing := [key for key in compared if held.get(key) != recipe[key]]:
         cause = "a cache" if "saved" in (*held, *recipe) else f"a recording with different {', '.join(differing)}"
         remedy = ", or pass overwrite=True to replace it" if location.is_local else ""
         raise FileExistsError(f"Store {location.name!r} already holds {cause}. Choose another path{remedy}.")
