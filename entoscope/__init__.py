@@ -5,6 +5,8 @@ from types import ModuleType
 
 import lazy_loader
 
+__version__ = "0.1.0"
+
 # The names are listed in __init__.pyi and load on first use, so that `entoscope --help` need not import torch.
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 

@@ -54,3 +54,5 @@ from .text.masks import causal_mask as causal_mask
 from .text.tokens import decode as decode
 from .text.tokens import special_tokens as special_tokens
 from .text.tokens import vocabulary as vocabulary
+
+__version__: str

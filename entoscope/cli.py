@@ -33,6 +33,18 @@ def _indices(what: str) -> Any:
     return Option(metavar="INDICES", help=f"Only these {what}: 3, -1, 0,5 or 2..6. May be repeated.")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"entoscope {es.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None: ...
+
+
 @app.command("lens")
 def read_lens(
     prompt: Annotated[str | None, Argument(help="The text to run. Leave it out with --cache.")] = None,
@@ -85,6 +97,8 @@ def read_lens(
         source = es.open_cache(cache)
     elif prompt is None and not reads_weights:
         raise ValueError("There is nothing to read. Give a prompt, or a store with --cache.")
+    elif prompt and os.path.isfile(f"{prompt}/zarr.json"):  # noqa: PTH113 - a prompt need not be a valid path
+        raise ValueError(f"{prompt!r} is a store, and would be read as a few words. Write --cache {prompt}.")
     else:
         _refuse({"--prompt-index": prompt_index}, "There is no --cache to choose a prompt from")
         kept: dict[str, Any] = {axis: chosen.get(axis) for axis in ("layer", "position")} | {"generate": generate}
@@ -136,6 +150,8 @@ def record(
     """Record a file of prompts into a store. Run it again to resume."""
     from entoscope.text.files import read_prompts
 
+    if prompts.is_dir():
+        raise ValueError(f"{prompts} is a folder, not a file of prompts. Give the prompts first, then the store.")
     texts = list(read_prompts(prompts))  # so that a faulty file is reported before the model loads
     if not texts:
         raise ValueError(f"{prompts} holds no prompts. Write one on each line.")
@@ -215,7 +231,7 @@ def fit(
     corpus: Annotated[Path, Argument(help="A UTF-8 file of running text.")],
     folder: Annotated[Path, Argument(help="Where to write the translators.")],
     model: Model = "gpt2",
-    max_tokens: Annotated[int, Option(help="How many tokens to use.")] = 160_000,
+    max_tokens: Annotated[int, Option(help="How many tokens to use: at least 16 times the model's width.")] = 160_000,
     window: Annotated[int, Option(help="The tokens in a window.")] = 128,
     seed: Annotated[int, Option(help="Decides which windows are drawn.")] = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace translators that are in the folder.")] = False,

@@ -1,6 +1,8 @@
 import io
 import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -65,11 +67,17 @@ def test_in_a_terminal_the_table_is_coloured_fits_and_shows_tokens_as_text():
         (["lens", "a", "--cache", "s"], "no effect"),
         (["lens", "--cache", "nothing"], "no store at"),
         (["record", "nothing.txt", "s"], "nothing.txt: No such file"),
+        (["record", ".", "prompts.txt"], "Give the prompts first"),
+        (["lens", Path(__file__).parent / "cache/formats/1.zarr"], "Write --cache"),
     ],
 )
 def test_a_mistake_is_one_line_on_standard_error(run, arguments, message):
     status, out, err = run(*arguments)
     assert status != 0 and not out and message in err and err.count("\n") == 1
+
+
+def test_the_version_is_the_installed_one(run):
+    assert run("--version")[:2] == (0, f"entoscope {version('entoscope')}\n")
 
 
 def test_options_choose_the_lens_and_its_rows(run, folder, tmp_path):

@@ -114,7 +114,8 @@ def _readout(unembedding: Any, bias: Any, norm: Any, embedding: Any) -> tuple[di
             f"A {type(norm).__name__} is not a norm that is understood. Give a torch.nn.LayerNorm or RMSNorm."
         )
     for name, value, default in (("norm_gain", norm.weight, 1.0), ("norm_bias", getattr(norm, "bias", None), 0.0)):
-        arrays[name] = _copy(torch.full(norm.normalized_shape, default) if value is None else value, "norm", (width,))
+        value = np.full(norm.normalized_shape, default, np.float32) if value is None else value
+        arrays[name] = _copy(value, "norm", (width,))
     eps = torch.finfo(torch.float32).eps if norm.eps is None else norm.eps
     return arrays, settings | {"norm": "layer" if isinstance(norm, torch.nn.LayerNorm) else "rms", "norm_eps": eps}
 

@@ -105,7 +105,7 @@ class Refiner:
         self._inverses[state] = torch.linalg.inv(fisher + damping * torch.ones_like(fisher[0]).diag())
 
     def _uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self._generator).to(self.maps.device)
+        return torch.rand(shape, generator=self._generator, dtype=torch.float32).to(self.maps.device)
 
 
 def _row_dot(a: Float[Tensor, "row n"], b: Float[Tensor, "row n"]) -> Float[Tensor, "row 1"]:

@@ -57,7 +57,7 @@ def attribute(
         name: ((*dims, *inner.get(name, ())), values.reshape(*cells.shape, *values.shape[1:]))
         for name, values in results.items()
     }
-    result = xr.Dataset(variables, coords, {"model_name": cache.attrs["model"]})
+    result = xr.Dataset(variables, coords, {"model_name": cache.attrs["model"], "logit_of": " − ".join(named)})
     labels: dict[Any, Any] = {dim: np.arange(size) for dim, size in result.sizes.items() if dim not in dims}
     vocabulary = layout.vocabulary_of(cache)
     return result.assign_coords(labels | {name: (dims, vocabulary.labels(each.values)) for name, each in ids.items()})

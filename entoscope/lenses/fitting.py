@@ -72,7 +72,7 @@ def fit_translators(
                 done += len(batch.final)
                 bar.update(len(batch.final))
             candidates["refined"] = refiner.maps
-        identity = torch.eye(width(live.bridge), device=live.device)
+        identity = torch.eye(width(live.bridge), dtype=torch.float32, device=live.device)
         lenses = {
             name: {i: (m[:, :-1] - identity, m[:, -1]) for i, m in enumerate(ms)} for name, ms in candidates.items()
         }
@@ -114,7 +114,7 @@ def _draw(
         if (total := total + len(drawn[-1])) == max_tokens:
             break
     if total < needed or len(drawn) < 2:
-        remedy = "Raise max_tokens." if total == max_tokens else "Give more text."
+        remedy = f"Raise max_tokens={max_tokens}." if total == max_tokens else "Give more text."
         raise ValueError(
             f"There are {total:,} tokens to fit on, and {model.name!r} needs at least {needed:,} (about "
             f"{needed * 4 // 1000 + 1} kB of English), in two sequences or more. {remedy}"

@@ -107,7 +107,7 @@ def _read_jacobians(path: Path) -> xr.Dataset:
     try:
         layers = sorted(content["J"], key=int)
         jacobians = torch.stack([content["J"][layer] for layer in layers]).detach().float()
-        weight = (jacobians - torch.eye(jacobians.shape[-1])).numpy()
+        weight = (jacobians - torch.eye(jacobians.shape[-1], dtype=torch.float32)).numpy()
         metadata = dict(content.get("metadata") or {})
         attrs = {"base_model_name_or_path": str(metadata.get("model_name") or ""), "lens_type": "jacobian"}
         attrs |= {key: metadata[key] for key in ("target_layer",) if key in metadata}
@@ -127,7 +127,7 @@ def _read_published(folder: Path) -> xr.Dataset:
     states = sorted(int(match[1]) for key in tensors if (match := re.fullmatch(r"(\d+)\.weight", str(key))))
     try:
         weight = torch.stack([tensors[f"{state}.weight"] for state in states]).detach().float()
-        bias = torch.zeros(weight.shape[:2])
+        bias = weight.new_zeros(weight.shape[:2])
         if config.get("bias") or any(f"{state}.bias" in tensors for state in states):
             bias[:] = torch.stack([tensors[f"{state}.bias"] for state in states]).detach()
         attrs = {

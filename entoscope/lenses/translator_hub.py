@@ -33,6 +33,7 @@ def download(name: str) -> Path:
             ) from error
         except (OSError, errors.HfHubHTTPError) as error:
             raise ValueError(
-                f"Translators for {name!r} could not be fetched from the space {SPACE}: {first_line(error)} {FIT}"
+                f"No folder is named {name!r}, and translators for it could not be fetched from the space {SPACE}: "
+                f"{first_line(error)} {FIT}"
             ) from error
     return Path(path).parent

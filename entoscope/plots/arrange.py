@@ -82,7 +82,10 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
             labels = [f"{label} {show_spaces(shorten(token))}" for label, token in zip(labels, tokens, strict=True)]
     if "generated" in data.coords and data["generated"].dims and set(data["generated"].dims) <= set(dims):
         marks = _matrix(data["generated"], data, dims, [], ()).ravel()
-        labels = ["+" * bool(mark) + label for label, mark in zip(labels, marks, strict=True)]
+        labels = [
+            f"+{' ' * label.startswith('-')}{label}" if mark else label
+            for label, mark in zip(labels, marks, strict=True)
+        ]
     kept = np.flatnonzero(used)
     return Side(dims, kept, [labels[i] for i in kept])
 

@@ -129,3 +129,19 @@ def test_real_models_beat_the_logit_lens_at_every_state_with_or_without_a_bos(re
     for texts, options in [(TEXT[-1500:], {}), (TEXT[-1500:], {"prepend_bos": True}), (first_tokens, {})]:
         kl = es.evaluate_lenses(real(name), texts, {"tuned": fitted}, **options).kl
         assert (kl.sel(lens="tuned") < kl.sel(lens="logit")).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_torchs_default_dtype_changes_nothing(dtype, tmp_path):
+    model, texts = tiny.shared(), tiny.prompts(*[32] * 40)
+
+    def scores():
+        es.save_translators(es.fit_translators(model, texts), tmp_path)
+        return es.evaluate_lenses(model, texts[:3], {"tuned": tmp_path}).kl
+
+    expected = scores()
+    torch.set_default_dtype(dtype)
+    try:
+        assert_close(scores(), expected, 1e-6)
+    finally:
+        torch.set_default_dtype(torch.float32)
