@@ -1,35 +1,46 @@
-"""Which selections an array was computed from.
+"""Noticing labels that arithmetic has made untrue.
 
-Arithmetic in xarray drops a scalar coordinate that conflicts, and then takes the next operand's, so a sum of three
-heads is labelled as the last. Attributes with different names are all kept, so each selection leaves one.
+xarray drops a coordinate on which two operands disagree, but then takes it from the next operand. So a sum of two heads
+has no `head` label, and a sum of three has the last one's. Such a label is told by its place: a selection's coordinates
+end with `model` and `site`, and one that was taken back comes after them.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
 import xarray as xr
 
-_LABELS = ("site", "layer", "head", "neuron", "prompt", "position", "model", "run")
+from entoscope.sites import SITES, Site
+
+_LAST = ("model", "site")
+# An encoding outlives selection, but not an array's arithmetic, nor a coordinate's being assigned or stored.
+_MARK = {"source": "entoscope"}
 
 
-def origin_attrs(coords: Mapping[str, Any]) -> dict[str, int]:
-    """An attribute that is named for the scalar ones among `coords`."""
-    labels = {name: np.asarray(coords[name]) for name in _LABELS if name in coords}
-    return {" ".join(["from", *(f"{name}={label}" for name, label in labels.items() if not label.ndim)]): 1}
+def marked(x: xr.DataArray) -> xr.DataArray:
+    """`x`, a new array whose labels are all true, marked as such."""
+    for variable in (x.variable, *x.coords.variables.values()):
+        variable.encoding = _MARK
+    return x
 
 
-def origins(x: xr.DataArray, name: str) -> list[str]:
-    """The values that the label `name` had in the selections that `x` was computed from."""
-    words = (word.partition("=") for key in map(str, x.attrs) if key.startswith("from site=") for word in key.split())
-    return list(dict.fromkeys(value for label, _, value in words if label == name))
+def with_true_labels(x: xr.DataArray) -> xr.DataArray:
+    """`x` without the labels that it took from only its last terms."""
+    if x.encoding == _MARK:
+        return x
+    coords, indexes = x.coords.variables, x.xindexes
+    names = list(coords)
+    untrue = [
+        name
+        for i, name in enumerate(names)
+        if name != "site" and name not in indexes and coords[name].encoding == _MARK and set(names[:i]) & set(_LAST)
+    ]
+    # With no scalar among them, they came with a dimension that the first operand lacked, as in `mean - x`.
+    return x.drop_vars(untrue) if any(not coords[name].ndim for name in untrue) else x
 
 
-def require_unmixed(x: xr.DataArray, names: tuple[str, ...], remedy: str) -> None:
-    """Refuse a scalar label that is true of only one of the arrays that went into `x`."""
-    for name in names:
-        if len(values := origins(x, name)) > 1 and name in x.coords and not x[name].ndim:
-            raise ValueError(
-                f"This array mixes {name} {', '.join(values[:20])}, so its label {name}={x[name].item()} would "
-                f"mislead. {remedy} If that label is meant, call .drop_attrs() first."
-            )
+def site_attrs(site: Site) -> dict[str, int]:
+    """Arithmetic keeps every attribute that has a name of its own."""
+    return {f"from_{site.name}": 1}
+
+
+def mixed_sites(x: xr.DataArray) -> list[Site]:
+    """The sites that went into `x`."""
+    return [site for site in SITES.values() if site_attrs(site).keys() <= x.attrs.keys()]

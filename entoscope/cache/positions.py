@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from entoscope.cache import selectors
+from entoscope.cache.origins import with_true_labels
 from entoscope.cache.selectors import Position
 
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
@@ -17,6 +18,7 @@ def at_position(array: Labelled, position: Position) -> Labelled:
         return array
     if "position" not in array.dims:
         raise ValueError(f"There is no position dimension to select from, only {tuple(array.dims)}.")
+    array = with_true_labels(array) if isinstance(array, xr.DataArray) else array
     lengths = array["prompt_length"].variable.compute() if "prompt_length" in array.coords else None
     if isinstance(position, xr.DataArray) and position.dims == ("prompt",) and "prompt" not in array.coords:
         raise ValueError("position gives an index for each prompt, but this array has no prompts. Give an int.")

@@ -7,7 +7,7 @@ import xarray as xr
 
 from entoscope.cache import layout, selectors
 from entoscope.cache.layout import Tokens
-from entoscope.cache.origins import origin_attrs
+from entoscope.cache.origins import marked, site_attrs
 from entoscope.cache.selectors import Position, Selector
 from entoscope.cache.store.reading import CacheHandle, chunk_like, plain
 from entoscope.cache.views import PaddedView, PatternView
@@ -76,7 +76,6 @@ def weights(
     node = layout.site_node(source, "weights", row.name)
     labels, picks = _select_axes(source, node, row, per_query_head, layer=layer, head=head, neuron=neuron)
     variable = node.variables["weight"].isel({dim: selectors.as_slice(indices) for dim, indices in picks.items()})
-    variable.encoding = {}
     return chunk_like(_labelled(variable, source, row, labels, per_query_head), cache)
 
 
@@ -116,10 +115,10 @@ def _labelled(
 ) -> xr.DataArray:
     """An axis that was selected by an int is dropped."""
     dropped = {axis: 0 for axis in ("layer", "head", "neuron") if axis in coords and not coords[axis].ndim}
-    coords = coords | {"site": layout.scalar(site.name), "model": layout.scalar(cache.attrs["fingerprint"])}
     if per_query_head and site.shared_heads:
-        coords["per_query_head"] = np.array(True)
-    return xr.DataArray(variable.isel(dropped), coords, name=site.name, attrs=origin_attrs(coords))
+        coords = coords | {"per_query_head": np.array(True)}
+    coords = coords | {"model": layout.scalar(cache.attrs["fingerprint"]), "site": layout.scalar(site.name)}
+    return marked(xr.DataArray(variable.isel(dropped), coords, name=site.name, attrs=site_attrs(site)))
 
 
 def select_rows(
@@ -144,7 +143,7 @@ def _token_coords(
     lengths = xr.Variable("prompt", tokens.lengths[prompts])
     check = selectors.absolute_positions if position is None else selectors.checked_positions
     if position is None and "prompt_positions" in cache.attrs:
-        position = xr.DataArray(cache.attrs["prompt_positions"], dims="prompt")
+        position = xr.DataArray(cache.attrs["prompt_positions"], {"prompt": np.arange(len(tokens.lengths))})
     elif position is None:
         position = cache.attrs.get("positions") or range(lengths.values.max())
     labels = selectors.position_labels(position, xr.DataArray(prompts, dims="prompt"), len(tokens.lengths))

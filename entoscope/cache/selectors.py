@@ -77,11 +77,18 @@ def prompt_places(values: xr.DataArray, prompts: xr.DataArray, name: str, n_prom
     """Where each of `prompts` lies in `values`: by label, or else in order among those selected or among all."""
     if "prompt" in values.coords:
         return locate("prompt", prompts.values, values["prompt"].values, name)
-    if values.sizes["prompt"] == n_prompts:
-        return prompts.values
-    if values.sizes["prompt"] != prompts.size:
-        raise ValueError(f"{name} has {values.sizes['prompt']} values for {prompts.size} prompts. Give one for each.")
-    return np.arange(prompts.size).reshape(prompts.shape)
+    count, in_order = values.sizes["prompt"], np.arange(prompts.size).reshape(prompts.shape)
+    are_indices = prompts.dtype.kind in "iu"
+    if count != prompts.size:
+        if count == n_prompts and are_indices:
+            return prompts.values
+        raise ValueError(f"{name} has {count} values for {prompts.size} prompts. Give one for each.")
+    if are_indices and prompts.values.max() < count and (prompts.values != in_order).any():
+        raise ValueError(
+            f"{name} has no prompt labels, and the prompts are in the order {summarise(prompts.values)}, so its own "
+            "order could be theirs or the cache's. Give it a prompt coordinate."
+        )
+    return in_order
 
 
 def absolute_positions(labels: xr.Variable, lengths: xr.Variable) -> xr.Variable:
@@ -108,6 +115,11 @@ def checked_positions(labels: xr.Variable, lengths: xr.Variable) -> xr.Variable:
 def position_places(wanted: xr.Variable, lengths: xr.Variable | None, held: np.ndarray, holder: str) -> xr.Variable:
     """Where each position lies in `held`, under its label from either end. Past a prompt's end it is -1."""
     if lengths is None:
+        if (wanted.values < 0).any() and (held >= 0).all():
+            raise ValueError(
+                f"{holder} has no prompt_length to count a negative position from, as after combining prompts of "
+                f"different lengths. Use position {summarise(held)}, or select before combining."
+            )
         return wanted.copy(data=locate("position", wanted.values, held, holder))
     index = absolute_positions(wanted, lengths)
     places = np.maximum(find(index.values, held), find((index - lengths).values, held))

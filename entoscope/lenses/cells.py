@@ -33,6 +33,12 @@ class Cells:
         self.count = math.prod(self.sizes.values())
         coords = x.coords.variables
         self._labels = {name: coords[name] for name in ("layer", *AXES) if by_weights and name in coords}
+        for name, label in self._labels.items():
+            if crossed := [dim for dim in label.dims if dim in AXES and dim != name]:
+                raise ValueError(
+                    f"This array's {name} changes along {crossed[0]}, so its {crossed[0]}s do not share their weights. "
+                    f"Give that dimension another name, as in .swap_dims({crossed[0]}='unit')."
+                )
         varying = {"layer", *(dim for label in self._labels.values() for dim in label.dims)}
         free = [dim for dim in self.sizes if dim not in AXES]
         self._outer, self._rows = [dim for dim in free if dim in varying], [dim for dim in free if dim not in varying]

@@ -7,18 +7,16 @@ import torch
 import xarray as xr
 
 from entoscope.cache import layout, selectors
-from entoscope.cache.origins import origins, require_unmixed
+from entoscope.cache.origins import mixed_sites, with_true_labels
 from entoscope.kernels.devices import as_array
 from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
-from entoscope.sites import SITES, Site, find_site, require_readable
-
-_ADD_AS_VECTORS = "Take each part through to_residual (and translate), add those, and use readout."
+from entoscope.sites import Site, find_site, require_readable
 
 
 def site_of(x: Any, cache: xr.DataTree, *, tuned: bool = False) -> Site:
     """The site that `x` came from, which must be in this cache's model."""
     _require_array(x)
-    coords = x.coords.variables
+    coords = with_true_labels(x).coords.variables
     labels = {name: set(coords[name].values.flat) if name in coords else () for name in ("site", "model")}
     for name, values in labels.items():
         if len(values) != 1:
@@ -32,14 +30,12 @@ def site_of(x: Any, cache: xr.DataTree, *, tuned: bool = False) -> Site:
             "or use readout to read it through this model on purpose."
         )
     site = find_site(*labels["site"])
-    mixed = [source for name, source in SITES.items() if name in origins(x, "site")]
+    mixed = mixed_sites(x)
     if len({(source.through, source.tuned, source.state_offset) if tuned else source.through for source in mixed}) > 1:
         raise ValueError(
             f"This array mixes {', '.join(source.name for source in mixed)}, which are not read alike, so its label "
-            f"{site.name!r} would mislead. {_ADD_AS_VECTORS}"
+            f"{site.name!r} would mislead. Take each through to_residual (and translate), add those, and use readout."
         )
-    needed = () if "d_model" in x.dims else ("layer", *AXES) if site.through else ("neuron",)
-    require_unmixed(x, ("model", *needed, *["layer"] * tuned), _ADD_AS_VECTORS)
     return site
 
 
@@ -61,7 +57,7 @@ def checked_activations(
             "This array is over d_model, so it holds weights or finished vectors, not activations. Read it with "
             "parameter_lens or readout."
         )
-    sizes = {"neuron": cache.attrs["d_model"]}
+    x, sizes = with_true_labels(x), {"neuron": cache.attrs["d_model"]}
     if site.through:
         node = layout.site_node(cache, "weights", site.through)
         selectors.locate("layer", label(x, "layer").values, node.variables["layer"].values)
@@ -107,12 +103,18 @@ def checked_vectors(
     if isinstance(vectors, np.ndarray) and vectors.ndim:
         vectors = xr.DataArray(vectors, dims=[*(f"dim_{i}" for i in range(vectors.ndim - 1)), "d_model"])
     _require_array(vectors)
+    vectors = with_true_labels(vectors)
     if "d_model" not in vectors.dims and _is_stream(vectors):
         vectors = vectors.drop_vars("d_model", errors="ignore").rename(neuron="d_model")
     if vectors.sizes.get("d_model") != width:
         raise ValueError(
             f"These vectors have the sizes {dict(vectors.sizes)}, and need a 'd_model' dimension of {width}. "
             "Rename that dimension, or pass activations through to_residual first."
+        )
+    if "neuron" in vectors.dims and len(mixed := mixed_sites(vectors)) > 1 and any(s.space == "stream" for s in mixed):
+        raise ValueError(
+            f"This array mixes {', '.join(site.name for site in mixed)} over both neuron and d_model, as when "
+            "activations are added to finished vectors. Take each part through to_residual first."
         )
     if "d_model" in vectors.coords:
         order = selectors.locate("d_model", np.arange(width), vectors["d_model"].values, "This array")

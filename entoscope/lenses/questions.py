@@ -9,7 +9,6 @@ import xarray as xr
 
 from entoscope.cache import layout, selectors
 from entoscope.cache.layout import Tokens
-from entoscope.cache.origins import require_unmixed
 from entoscope.kernels.reducer import TARGET_ANSWERS
 from entoscope.plumbing import require_count, summarise
 from entoscope.text.labels import Token, variable
@@ -147,12 +146,12 @@ def _final_rows(x: xr.DataArray, cache: xr.DataTree) -> xr.Variable:
             "cache_from_arrays final_state=."
         )
     own = "run" in x.coords and (x["run"].values == cache.attrs["run"]).all()
-    if not (own and "prompt" in x.coords and "position" in x.coords):
+    if not (own and all(name in x.coords and x[name].dtype.kind in "iu" for name in ("prompt", "position"))):
         raise ValueError(
             "kl compares each row with the model's prediction at the same prompt and position, but these rows are not "
-            f"this cache's own prompts and positions (their labels are {summarise(x.coords)}). Leave 'kl' out."
+            f"this cache's own prompts and positions (their labels are {summarise(x.coords)}). "
+            "Average or relabel after the lens, or leave 'kl' out."
         )
-    require_unmixed(x, ("run", "prompt", "position"), "kl has no one prediction to compare it with, so leave 'kl' out.")
     tokens, prompts = Tokens.of(cache), x["prompt"].variable.to_base_variable()
     selectors.locate("prompt", prompts.values, np.arange(len(tokens.lengths)))
     lengths = prompts.copy(data=tokens.lengths[prompts.values])

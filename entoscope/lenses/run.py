@@ -4,6 +4,7 @@ from typing import Any
 
 import xarray as xr
 
+from entoscope.cache.origins import marked
 from entoscope.kernels.devices import Device
 from entoscope.lenses.engine import Job, compute
 from entoscope.lenses.lazy import compute_lazily
@@ -35,7 +36,8 @@ def read_vocabulary(
 
 
 def read_vectors(x: xr.DataArray, cache: xr.DataTree, route: Route, summing: Summing, device: Device) -> xr.DataArray:
-    return _run(x, cache, Job(route, summing, None, device))["vectors"].rename(x.name).assign_attrs(x.attrs)
+    vectors = _run(x, cache, Job(route, summing, None, device))["vectors"]
+    return marked(vectors.rename(x.name).assign_attrs(x.attrs).copy(deep=False))
 
 
 def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:

@@ -77,7 +77,8 @@ def label(x: xr.DataArray, name: str) -> xr.Variable:
     found = x.coords.variables.get(name)
     if found is None or found.dtype.kind not in "iu":
         raise ValueError(
-            f"This array has no integer {name!r} label, which is needed to find its weights. Keep that coordinate, "
-            "or combine vectors after to_residual and read them with readout."
+            f"This array has no integer {name!r} label of its own, which is needed to find its weights. A sum of "
+            f"different {name}s has none, even if it shows the last one's: take each through to_residual, add those, "
+            f"and use readout. If one {name} is meant, set it with .assign_coords({name}=...)."
         )
     return found

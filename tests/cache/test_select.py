@@ -12,7 +12,7 @@ def test_selectors_follow_xarray(cache):
     assert whole.dims == ("prompt", "layer", "position", "head", "neuron")
     assert es.activations(cache, "embed").dims == ("prompt", "position", "neuron")
     part = es.activations(cache, "attn.z", prompt=[2, 0], layer=-1, position=range(1, 4), head=[-1, 0], neuron=3)
-    xr.testing.assert_equal(part, whole.sel(prompt=[2, 0], layer=2, position=[1, 2, 3], head=[3, 0], neuron=3))
+    xr.testing.assert_identical(part, whole.sel(prompt=[2, 0], layer=2, position=[1, 2, 3], head=[3, 0], neuron=3))
 
 
 def test_a_negative_position_counts_from_each_prompts_end(cache):
@@ -25,7 +25,7 @@ def test_a_negative_position_counts_from_each_prompts_end(cache):
 @pytest.mark.parametrize("position", [-1, 5, -3, [0, -1, 9], xr.DataArray([-1, 0, 11], dims="prompt")])
 def test_at_position_applies_the_same_rules_afterwards(cache, site, position):
     expected = es.activations(cache, site, position=position)
-    xr.testing.assert_equal(es.at_position(es.activations(cache, site), position), expected)
+    xr.testing.assert_identical(es.at_position(es.activations(cache, site), position), expected)
 
 
 def test_at_position_does_not_take_the_last_column_for_the_last_token(cache):
@@ -78,3 +78,15 @@ def test_a_selection_outside_says_what_is_there(cache, options, message):
 def test_a_sliced_cache_is_not_misread(cache, selection):
     with pytest.raises(ValueError, match="do not exist|sliced inside the cache"):
         es.activations(cache.isel(selection), "attn.z")
+
+
+def test_unlabelled_values_for_reordered_prompts_are_refused(cache):
+    each, x = xr.DataArray([0, 1, 1], dims="prompt"), es.activations(cache, "resid.post", prompt=[2, 1, 0])
+    for ask in (
+        lambda each: es.activations(cache, "resid.post", prompt=[2, 1, 0], position=each).position,
+        lambda each: es.at_position(x, each).position,
+        lambda each: es.logit_lens(x, cache, targets=each).target == "<pad>",
+    ):
+        with pytest.raises(ValueError, match="no prompt labels.*order 2, 1, 0"):
+            ask(each)
+        assert ask(each.assign_coords(prompt=[0, 1, 2])).values.tolist() == [1, 1, 0]

@@ -119,38 +119,3 @@ def test_refusals_name_the_remedy(cache):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
-
-
-@pytest.mark.parametrize(
-    ("site", "axis", "fixed"),
-    [
-        ("attn.z", "head", {"layer": 1}),
-        ("attn.z", "layer", {}),
-        ("mlp.post", "neuron", {}),
-        ("resid.post", "neuron", {}),
-    ],
-)
-def test_a_sum_of_selections_is_not_read_through_its_last_terms_weights(cache, site, axis, fixed):
-    parts = [es.activations(cache, site, prompt=0, **fixed, **{axis: index}) for index in (0, 1, 0)]
-    assert sum(parts)[axis] == 0
-    for read in (es.logit_lens, es.to_residual):
-        with pytest.raises(ValueError, match=f"mixes {axis} 0, 1.*to_residual"):
-            read(sum(parts), cache)
-    writes = [es.to_residual(part, cache) for part in parts]
-    assert_reads_as(es.readout(sum(writes), cache), ORACLE.logits(torch.tensor(sum(w.values for w in writes))))
-    assert_close(es.to_residual((parts[0] + parts[2]), cache), 2 * writes[0])
-    assert es.logit_lens(sum(parts).drop_attrs(), cache).probability.notnull().all()
-
-
-def test_a_label_that_the_reading_does_not_use_may_be_mixed(cache):
-    states = sum(es.activations(cache, "resid.post", prompt=0, layer=i % 2, position=i) for i in range(3))
-    assert_reads_as(es.logit_lens(states, cache), ORACLE.logits(torch.tensor(states.values)))
-    with pytest.raises(ValueError, match="mixes position 0, 1, 2"):
-        es.logit_lens(states, cache, measures="kl")
-
-
-def test_a_sum_over_models_is_not_taken_for_one_models(cache):
-    other = es.activations(es.record(tiny.shared(), tiny.prompts(9, 4)), "resid.post")
-    own = es.activations(cache, "resid.post")
-    with pytest.raises(ValueError, match="mixes model"):
-        es.logit_lens(own - other + own, cache)

@@ -133,7 +133,7 @@ def test_a_sum_of_sites_is_not_taken_for_its_last_term(llama, tensors, tmp_path)
     for mixed in (pre + attn + mlp, attn + mlp + pre):
         with pytest.raises(ValueError, match="mixes resid.pre, attn.out, mlp.out"):
             es.tuned_lens(mixed, llama, tmp_path / "lens")
-    with pytest.raises(ValueError, match="mixes layer 0, 1"):
+    with pytest.raises(ValueError, match="no integer 'layer' label"):
         es.tuned_lens(sum(es.activations(llama, "resid.post", layer=i) for i in (0, 1, 0)), llama, tmp_path / "lens")
     with pytest.raises(ValueError, match="mixes"):
         es.translate(sum(es.to_residual(x, llama) for x in (pre, attn, mlp)), llama, tmp_path / "lens")
