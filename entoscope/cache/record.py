@@ -91,7 +91,7 @@ def record(
         "positions": digest(repr(kept_positions)),
         "dtype": dtype,
         "generate": generate,
-        "tokenizer": digest(encoder.json) if encoder and location else "",
+        "tokenizer": encoder.vocabulary_hash() if encoder and location else "",
     }
     if location and not overwrite and check_destination(location, overwrite, recipe):
         return open_cache(location.url)

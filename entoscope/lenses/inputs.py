@@ -22,7 +22,7 @@ def site_of(x: Any, cache: xr.DataTree, *, tuned: bool = False) -> Site:
         if len(values) != 1:
             raise ValueError(
                 f"This array has no single {name!r} label, so a lens cannot tell what it holds. Pass the result of "
-                "activations or weights, or use readout, which reads any vectors."
+                "activations or weights; or take each part through to_residual before combining them, and use readout."
             )
     if labels["model"] != {cache.attrs["fingerprint"]}:
         raise ValueError(
@@ -137,6 +137,6 @@ def checked_weights(
 
 
 def _is_stream(x: xr.DataArray) -> bool:
-    return (
-        "neuron" in x.dims and "site" in x.coords and all(find_site(s).space == "stream" for s in x["site"].values.flat)
-    )
+    """A sum of sites may have lost its label, or show only the last one's."""
+    sites = [*mixed_sites(x), *(map(find_site, x["site"].values.flat) if "site" in x.coords else ())]
+    return "neuron" in x.dims and bool(sites) and all(site.space == "stream" for site in sites)

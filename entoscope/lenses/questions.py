@@ -150,7 +150,7 @@ def _final_rows(x: xr.DataArray, cache: xr.DataTree) -> xr.Variable:
         raise ValueError(
             "kl compares each row with the model's prediction at the same prompt and position, but these rows are not "
             f"this cache's own prompts and positions (their labels are {summarise(x.coords)}). "
-            "Average or relabel after the lens, or leave 'kl' out."
+            "Average or relabel after the lens, steer with vector.reset_coords(drop=True), or leave 'kl' out."
         )
     tokens, prompts = Tokens.of(cache), x["prompt"].variable.to_base_variable()
     selectors.locate("prompt", prompts.values, np.arange(len(tokens.lengths)))

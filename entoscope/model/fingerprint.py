@@ -1,5 +1,6 @@
 """Telling models apart, and noticing when one has changed."""
 
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Number
@@ -28,17 +29,14 @@ def fingerprint(bridge: Bridge) -> str:
 def settings_hash(bridge: Bridge) -> str:
     """A hash of what besides its weights decides a model's results, which is the same in another process."""
     modules = _own_modules(all_modules(bridge.original_model))
-    settings = [
-        (type(module).__name__, [(name, value) for name, value in _attributes(module) if isinstance(value, Number)])
-        for module in modules
+    code = [(type(m).__name__, type(m).forward.__module__, getattr(type(m).forward, "__name__", "")) for m in modules]
+    numbers = [
+        sorted((name, value) for name, value in _attributes(owner) if isinstance(value, Number) and _matters(name))
+        for owner in (*modules, bridge.original_model.config)
     ]
-    config = vars(bridge.original_model.config)
-    numbers = {
-        name: value for name, value in config.items() if type(value) in (int, float) and not name.endswith("_id")
-    }
     # Some rotary embeddings rewrite their buffers as they run. Rounding hides which device computed the others.
     steady = [m for m in modules if getattr(m, "rope_type", None) not in ("dynamic", "longrope")]
-    return digest(repr((settings, sorted(numbers.items()))), *(_exact_hash(b.bfloat16()) for b in _buffers(steady)))
+    return digest(repr((code, numbers)), *(_exact_hash(b.bfloat16()) for b in _buffers(steady)))
 
 
 def state_of(model: nn.Module, *, hooks: bool = True) -> str:
@@ -67,8 +65,13 @@ def _own_modules(modules: list[nn.Module]) -> list[nn.Module]:
     return [module for module in modules if not type(module).__module__.startswith("transformer_lens.")]
 
 
-def _attributes(module: nn.Module) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in vars(module).items() if name[0] != "_" and name != "training"]
+def _attributes(owner: Any) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in vars(owner).items() if name[0] != "_" and name != "training"]
+
+
+def _matters(setting: str) -> bool:
+    """Special tokens, caching and what is returned change no activation, and a bridge sets them as it likes."""
+    return not re.fullmatch(r".*_id|output_.*|return_dict|use_cache|gradient_checkpointing", setting)
 
 
 def _buffers(modules: list[nn.Module]) -> list[Tensor]:

@@ -101,6 +101,8 @@ class LiveModel:
             if any(is_user_hook(hook) for point in self.bridge.hook_dict.values() for hook in point.fwd_hooks):
                 return True
         functions += [h for m in modules for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
+        functions += [*nn.modules.module._global_forward_hooks.values()]
+        functions += [*nn.modules.module._global_forward_pre_hooks.values()]
         return not all(map(is_from_a_library, functions))
 
     def has(self, site: Site, layers: Sequence[int]) -> bool:

@@ -40,6 +40,7 @@ class Grid(NamedTuple):
 
 def arrange(data: xr.Dataset, filled: xr.DataArray, x: Dims, y: Dims) -> Grid:
     """Lay out the dimensions of `filled`, less those of size 1. Rows and columns with nothing in them are left out."""
+    data = _with_plain_labels(data)
     named = [[dims] if isinstance(dims, str) else list(dims or ()) for dims in (x, y)]
     for dim in (*named[0], *named[1]):
         if dim not in filled.dims or (dim in named[0] and dim in named[1]):
@@ -53,6 +54,12 @@ def arrange(data: xr.Dataset, filled: xr.DataArray, x: Dims, y: Dims) -> Grid:
     if not present.any():
         raise ValueError("There is nothing to draw: every cell is empty. Check the selection.")
     return Grid(data, _side(data, down, present.any(1)), _side(data, across, present.any(0)))
+
+
+def _with_plain_labels(data: xr.Dataset) -> xr.Dataset:
+    """An outer join or an unstack fills a token's text with NaN."""
+    texts = (name for name in ("str_token", *_TOKEN_COORDS.values()) if name in data.variables)
+    return data.assign({name: data.variables[name].fillna("") for name in texts})
 
 
 def _default_columns(dims: list[Hashable]) -> list[Hashable]:

@@ -39,8 +39,7 @@ def lens_grid(result: xr.Dataset, value: str = "probability", x: Dims = None, y:
     result = (result if "top" in result.dims else result.expand_dims("top")).compute()
     filled = result[value].notnull()
     if "str_token" in result:
-        result["str_token"] = result["str_token"].fillna("")
-        filled = (result["str_token"] != "") | filled
+        filled = (result["str_token"].fillna("") != "") | filled
     return arrange(result, filled.any("top") if "top" in filled.dims else filled, x, y)
 
 

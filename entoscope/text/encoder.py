@@ -5,7 +5,9 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from entoscope.plumbing import collection_paused, first_line
+import orjson
+
+from entoscope.plumbing import collection_paused, digest, first_line
 from entoscope.text.labels import vocabulary_from_json
 
 Chat = Sequence[Mapping[str, Any]]
@@ -58,6 +60,11 @@ class Encoder:
     @property
     def has_bos(self) -> bool:
         return self.source.bos_token_id is not None or self.source.eos_token_id is not None
+
+    def vocabulary_hash(self) -> str:
+        """A hash of the tokenizer, less its rules for adding tokens, which go unused and which a bridge changes."""
+        parts = orjson.loads(self.json)
+        return digest(orjson.dumps(parts | dict.fromkeys(("post_processor", "padding", "truncation"))))
 
     def render(self, chat: Chat) -> str:
         """A chat as text, ready for the assistant's turn."""

@@ -116,3 +116,12 @@ def test_heads_of_several_layers_need_a_dimension_of_their_own(cache):
     assert_close(
         es.logit_lens(joined.swap_dims(head="unit"), cache).logit, [es.logit_lens(x, cache).logit for x in parts]
     )
+
+
+def test_stream_sites_add_directly_and_a_stripped_vector_steers(cache):
+    pre, attn, mid = (es.activations(cache, site, prompt=0) for site in ("resid.pre", "attn.out", "resid.mid"))
+    assert_close(es.readout(pre + attn, cache).logit, es.logit_lens(mid, cache).logit)
+    vector = es.activations(es.record(tiny.shared(), [5, 6]), "resid.post", prompt=0, layer=0, position=-1)
+    steered = es.logit_lens(mid + vector.reset_coords(drop=True), cache, measures="kl")
+    assert_reads_as(steered, ORACLE.logits(torch.tensor(mid.values + vector.values)))
+    assert es.at_position(steered, -1).kl.notnull().all()

@@ -43,6 +43,27 @@ def test_an_edit_is_seen_in_memory_and_by_a_store(edit, tmp_path):
         es.record(model, IDS, store=tmp_path / "store")
 
 
+def test_a_patched_class_a_global_hook_and_a_switch_are_seen_by_a_store(tmp_path, monkeypatch):
+    model = tiny.fresh("Granite")
+
+    def record():
+        es.record(model, IDS, store=tmp_path / "store")
+
+    record()
+    for owner, name, value in [(type(first(model).mlp), "forward", lambda _, x: x), (model.config, "is_causal", False)]:
+        with monkeypatch.context() as patch, pytest.raises(FileExistsError, match="different model"):
+            patch.setattr(owner, name, value, raising=False)
+            record()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None), pytest.raises(FileExistsError):
+        record()
+    record()
+
+
+def test_a_bridge_of_gpt2_opens_the_store_of_its_name(tmp_path):
+    models = ["distilgpt2", TransformerBridge.boot_transformers("distilgpt2", device="cpu")]
+    assert len({es.record(model, "Hi", layer=0, store=tmp_path / "s").attrs["store_id"] for model in models}) == 1
+
+
 def test_reordered_blocks_make_another_model():
     model = tiny.fresh("Granite")
     old = es.record(model, IDS, "mlp.post")

@@ -51,3 +51,12 @@ def test_masked_and_averaged_results_can_be_drawn(cache):
     (grid,) = es.plot_lens(masked).data
     assert np.isnan(grid.z).any() and np.array_equal(np.isnan(grid.z), grid.text == "")
     np.testing.assert_array_equal(es.plot_lens(result.mean("prompt"), value="kl").data[0].z, result.kl.mean("prompt"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_result_that_was_reindexed_or_stacked_can_be_drawn(cache):
+    result = es.logit_lens(es.activations(cache, "resid.post"), cache)
+    plain, wider = (es.plot_lens(r).data[0] for r in (result, result.reindex(position=range(20))))
+    assert wider.x == plain.x and wider.hovertext == plain.hovertext
+    stacked = es.plot_lens(result.stack(row=["prompt", "position"]), x="row").data[0]
+    assert stacked.text.tolist() == plain.text.tolist()
