@@ -11,7 +11,7 @@ from transformer_lens.tools.analysis import logit_readout
 
 import entoscope as es
 from benchmarks import harness
-from benchmarks.harness import Work, header, medians, race, row, seconds, show
+from benchmarks.harness import Work, header, race, row, seconds, show
 from benchmarks.setting import Setting
 from entoscope.kernels.product import linear
 
@@ -72,7 +72,7 @@ def questions(setting: Setting) -> None:
     for count in (1, 100):
         asked = targets[:count]
         ours, theirs = lens("target_probability", targets=asked), peers(top_k=None, targets=asked)[:1]
-        race(f"{rows}, {count} targets with ranks", ours, theirs, rounds=3)
+        race(f"{rows}, {count} target{'s' * (count > 1)} with ranks", ours, theirs, rounds=3)
     race(f"{rows}, entropy and KL", lens("kl", measures=["entropy", "kl"]), [measures], tolerance=1e-3, rounds=3)
     race(
         f"{rows}, the logits of 2 tokens alone, by `unembed`",
@@ -106,22 +106,32 @@ def templates(setting: Setting) -> None:
 
 
 def many_rows(setting: Setting) -> None:
-    unembedding, states = setting.bridge.W_U.T, torch.randn(10, 100, 100, setting.bridge.cfg.d_model)
-    stream = xr.DataArray(states.numpy(), dims=("layer", "prompt", "position", "neuron"))
-    cache = es.cache_from_arrays({"resid.post": stream}, unembedding=unembedding.T)
+    bridge = setting.bridge
+    states = torch.randn(100, 10, 100, bridge.cfg.d_model)
+    stream = xr.DataArray(states.numpy(), dims=("prompt", "layer", "position", "neuron"))
+    readout = {"unembedding": bridge.W_U, "unembedding_bias": bridge.b_U, "norm": bridge.ln_final.original_component}
+    cache = es.cache_from_arrays({"resid.post": stream}, **readout)
 
     def bare() -> None:
         for rows in states.flatten(0, 2).split(2000):
-            for tile in unembedding.split(2048):
+            for tile in bridge.W_U.T.split(2048):
                 linear(rows, tile)
 
+    def ours(cache: xr.DataTree, **selection: object) -> Work:
+        return lambda: es.logit_lens(es.activations(cache, "resid.post", **selection), cache).probability
+
+    few = setting.peer_readouts(lambda: states[0])
+    best = few.index(harness.fastest(few))
+    harness.agree(ours(cache, prompt=0)(), few[best]())
     with tempfile.TemporaryDirectory() as folder:
         es.save_cache(cache, folder)
-        caches = [cache, es.open_cache(folder)]
-        times = [
-            *medians([lambda c=c: es.logit_lens(es.activations(c, "resid.post"), c) for c in caches], 1),
-            seconds(bare),
-        ]
-    header("100,000 random rows", "way", "time", "share of the bare product's rate")
-    for name, time in zip(("from memory", "from a store", "the kernel's bare product"), times, strict=True):
-        row(name, show(time), f"{times[2] / time:.0%}")
+        works = {
+            "entoscope, from memory": ours(cache),
+            "entoscope, from a store": ours(es.open_cache(folder)),
+            "the kernel's bare product": bare,
+            "TransformerLens": setting.peer_readouts(lambda: states)[best],
+        }
+        times = list(map(seconds, works.values()))
+    header("100,000 random rows, one run", "way", "time", "share of the bare product's rate", "speed-up")
+    for name, time in zip(works, times, strict=True):
+        row(name, show(time), f"{times[2] / time:.0%}", f"{times[3] / time:.1f}x")

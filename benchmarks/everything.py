@@ -1,5 +1,6 @@
 """The remaining public functions, on a small input and a large one, and each command in a new process."""
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,14 +10,19 @@ from pathlib import Path
 import numpy as np
 import torch
 import xarray as xr
+from einops import einsum
 
 import entoscope as es
 from benchmarks.harness import Work, header, medians, row, seconds, show
 from benchmarks.setting import Setting
+from benchmarks.stream import PEER_PROCESS
 from entoscope.lenses.translator_files import translator_dataset
 
+Floors = dict[str, tuple[str, Work]]
 
-def calls(setting: Setting, prompts: int, length: int, folder: Path) -> dict[str, Work]:
+
+def calls(setting: Setting, prompts: int, length: int, folder: Path) -> tuple[dict[str, Work], Floors]:
+    """Each function's call and, for those that move many numbers, the bare work that they cannot avoid."""
     bridge, tokenizer, depth = setting.bridge, setting.bridge.tokenizer, len(setting.layers)
     cache = es.record(
         bridge, setting.tokens(prompts, length), ["embed", "resid.post", "attn.z", "mlp.out", "attn.pattern"]
@@ -30,7 +36,7 @@ def calls(setting: Setting, prompts: int, length: int, folder: Path) -> dict[str
     tokens, figure, vectors = es.tokenize(tokenizer, texts), es.plot_lens(result), es.to_residual(x, cache)
     small = es.TransformerModel(128, 32, 1, 64, 3).eval()
     ids, states = torch.randint(128, (prompts, length)), xr.DataArray(x.values, dims=x.dims)
-    return {
+    works = {
         "activations": lambda: es.activations(cache, "resid.post").values,
         "activations, attn.pattern": lambda: es.activations(cache, "attn.pattern", layer=0).values,
         "weights": lambda: es.weights(model, "mlp.post"),
@@ -64,18 +70,36 @@ def calls(setting: Setting, prompts: int, length: int, folder: Path) -> dict[str
         "anatomy, split_qkv": lambda: (es.anatomy(bridge), es.split_qkv(small.encoder.layers[0].self_attn)),
         "TransformerModel": lambda: small(ids, ids),
     }
+    stream, heads, w_out = (torch.tensor(array.values) for array in (x, z, es.weights(cache, "attn.z", layer=-1)))
+    arrays = [variable.values for node in cache.subtree for variable in node.data_vars.values()]
+    bare, shifts = folder / "bare", torch.from_numpy(noise)
+
+    def write() -> None:
+        with bare.open("wb") as file:
+            file.writelines(array.data for array in arrays)
+
+    return works, {
+        "activations": ("one copy", x.values.copy),
+        "to_residual, a layer's heads": ("einsum", lambda: einsum(heads, w_out, "b p h n, h n d -> b p h d")),
+        "translate": ("torch's products", lambda: stream + einsum(stream, shifts, "b l p d, l e d -> b l p e")),
+        "unembed, one layer": ("the bridge's", lambda: bridge.unembed(bridge.ln_final(stream[:, 0])).max()),
+        "save_cache": ("writing one file", write),
+        "verify_store": ("reading it", bare.read_bytes),
+        "cache_from_arrays": ("one copy", lambda: (x.values.copy(), bridge.W_U.clone())),
+        "save_translators, load_translators": ("torch's", lambda: (torch.save(shifts, bare), torch.load(bare))),
+    }
 
 
 def main(setting: Setting) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        sizes = [(1, 6), (20, 128)]
-        times = [
-            {key: medians([work], 3, 0.1)[0] for key, work in calls(setting, *size, folder).items()} for size in sizes
-        ]
-        header("Other functions", "function", "1 prompt of 6 tokens", "20 prompts of 128")
-        for key in times[0]:
-            row(key, *(show(column[key]) for column in times))
+        small = {key: medians([work], 3, 0.1)[0] for key, work in calls(setting, 1, 6, folder)[0].items()}
+        works, floors = calls(setting, 20, 128, folder)
+        header("Other functions", "function", "1 prompt of 6 tokens", "20 prompts of 128", "a floor for the 20")
+        for key, work in works.items():
+            what, *floor = floors.get(key, ("",))
+            large, *least = map(show, medians([work, *floor], 5, 0.1))
+            row(key, show(small[key]), large, ": ".join([what, *least]))
 
         (folder / "prompts.txt").write_text("The capital of France is\nWater is made of\n")
         examples = Path(__file__).parents[1] / "examples" / "lens.yaml"
@@ -89,12 +113,13 @@ def main(setting: Setting) -> None:
             "floor with a model: importing TransformerLens": ["-c", "import transformer_lens.model_bridge"],
             "`entoscope tokens`": ["-m", "entoscope", "tokens", "Hello there", *model],
             "`entoscope lens`, 6 tokens": ["-m", "entoscope", "lens", "The capital of France is", *model],
+            "the same by a TransformerLens script": ["-c", PEER_PROCESS, setting.name, "[[1, 2, 3, 4, 5, 6]]"],
             "`entoscope record`, 2 prompts": ["-m", "entoscope", "record", "prompts.txt", "two", "--overwrite", *model],
             "`entoscope run`, 144 rows": ["-m", "entoscope", "run", examples, "head_logit_lens", *model],
         }.items():
             command = [sys.executable, *arguments]
             runs = [
                 seconds(lambda c=command: subprocess.run(c, cwd=folder, check=True, capture_output=True))
-                for _ in range(2)
+                for _ in range(3)
             ]
-            row(title, show(min(runs)))
+            row(title, show(statistics.median(runs)))
