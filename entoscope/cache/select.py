@@ -13,6 +13,7 @@ from entoscope.cache.store.reading import CacheHandle, chunk_like, plain
 from entoscope.cache.views import PaddedView, PatternView
 from entoscope.plumbing import summarise
 from entoscope.sites import Site, find_site, require_readable
+from entoscope.text.labels import data_array
 from entoscope.text.labels import variable as label_variable
 
 _LOAD_UP_TO = 2**26  # bytes; a larger selection of a cache in memory stays a view, so that it is not held twice
@@ -87,7 +88,7 @@ def next_tokens(cache: xr.DataTree) -> xr.DataArray:
         raise ValueError("This cache does not know its tokens. Give cache_from_arrays tokens=.")
     coords, _ = _token_coords(source, tokens, np.arange(len(tokens.lengths)), range(tokens.lengths.max()))
     following = coords["input_token"].shift(position=-1, fill_value=-1)
-    return xr.DataArray(following, coords=coords, name="next_token")
+    return data_array("next_token", following, coords)
 
 
 def _select_axes(
@@ -118,7 +119,7 @@ def _labelled(
     if per_query_head and site.shared_heads:
         coords = coords | {"per_query_head": np.array(True)}
     coords = coords | {"model": layout.scalar(cache.attrs["fingerprint"]), "site": layout.scalar(site.name)}
-    return marked(xr.DataArray(variable.isel(dropped), coords, name=site.name, attrs=site_attrs(site)))
+    return marked(data_array(site.name, variable.isel(dropped), coords).assign_attrs(site_attrs(site)))
 
 
 def select_rows(

@@ -1,6 +1,7 @@
 """Readings as dask arrays, with one task for each chunk."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -45,11 +46,12 @@ def lazy_logits(x: xr.DataArray, cache: xr.DataTree, route: Route, tokens: np.nd
 
     x = chunked(x, {}, rows=_ROW_CHUNK) if x.chunks is None else x.chunk(d_model=-1)
     rows = [f"row {i}" for i in range(x.ndim - 1)]
+    columns = _VOCAB_CHUNK * max(1, _ROW_CHUNK // math.prod(x.data.chunksize[:-1]))  # few rows take fewer, wider tasks
     return dask.array.blockwise(
         lambda values, tokens, box: box.function(values, tokens),
         (*rows, "vocab"),
         *(x.data, (*rows, "d_model")),
-        *(dask.array.from_array(tokens, chunks=_VOCAB_CHUNK), ("vocab",)),
+        *(dask.array.from_array(tokens, chunks=columns), ("vocab",)),
         *(_shared(functools.partial(_logits, CacheHandle(cache), route, device)), None),
         concatenate=True,
         meta=np.empty((0,) * x.ndim, dtype=np.float32),

@@ -1,7 +1,6 @@
 """The stages that a lens is made of."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from entoscope.lenses.run import read_vectors, read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
 from entoscope.lenses.translators import Translators, translators_for_site
 from entoscope.sites import require_readable
-from entoscope.text.labels import Token
+from entoscope.text.labels import Token, data_array, variable
 
 
 def to_residual(
@@ -88,9 +87,9 @@ def unembed(
     x, summing = checked_vectors(vectors, cache)
     x = x if x.dims[-1] == "d_model" else x.transpose(..., "d_model")
     logits = lazy_logits(x, cache, route, ids, device)
-    coords: dict[Any, Any] = summing.coords(x) | {"vocab": ids}
-    coords["str_token"] = "vocab", vocabulary_of(cache).labels(ids)
-    return xr.DataArray(logits, coords, (*x.dims[:-1], "vocab"), name="logit")
+    labels = vocabulary_of(cache).first_labels(len(ids)) if tokens is None else vocabulary_of(cache).labels(ids)
+    coords = summing.coords(x) | {"vocab": ids, "str_token": variable(("vocab",), labels)}
+    return data_array("logit", xr.Variable((*x.dims[:-1], "vocab"), logits), coords)
 
 
 def _route(cache: xr.DataTree, norm: bool, projection: str) -> Route:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -45,12 +45,18 @@ def variable(dims: Sequence[Any], values: Any) -> xr.Variable:
     return xr.Variable(dims, values, fastpath=values.ndim > 0)
 
 
+def data_array(name: str, data: xr.Variable, coords: Mapping[Any, Any]) -> xr.DataArray:
+    """DataArray's own constructor would deep-copy each label among `coords`, one by one."""
+    return xr.Dataset({name: data}, coords)[name]
+
+
 class Vocabulary:
     """Token labels for a model with no tokenizer: those given, or else `<id>`."""
 
     def __init__(self, labels: Sequence[str] = ()) -> None:
         self._given = list(labels)
         self._known = {-1: ""}
+        self._first: dict[int, np.ndarray] = {}
 
     def labels(self, tokens: np.ndarray | Sequence[int]) -> np.ndarray:
         """The label of each id, as an object array of the same shape. Token -1 has the empty label."""
@@ -59,6 +65,12 @@ class Vocabulary:
         table = np.empty(tokens.max(initial=0) + 2, dtype=object)
         table[present] = [self.label(token) for token in present.tolist()]
         return table[tokens.ravel()].reshape(tokens.shape)
+
+    def first_labels(self, count: int) -> np.ndarray:
+        """The labels of ids 0 to `count` - 1, made once."""
+        if count not in self._first:
+            self._first[count] = self.labels(np.arange(count))
+        return self._first[count].copy()
 
     def label(self, token: int) -> str:
         if token not in self._known:
@@ -97,6 +109,11 @@ class TokenizerVocabulary(Vocabulary):
         steps = f"{self.tokenizer.decoder} {self.tokenizer.pre_tokenizer} {self.tokenizer.normalizer}"
         self._byte_level = "ByteLevel" in steps
         self._marks_spaces = "▁" in steps
+
+    @functools.cached_property
+    def size(self) -> int:
+        """One more than the highest id."""
+        return max(self.tokenizer.get_vocab().values()) + 1
 
     def encode(self, texts: Sequence[str], *, offsets: bool = False) -> list[Encoding]:
         """The tokens of each text, with nothing added."""

@@ -84,7 +84,7 @@ def decode(tokenizer: Any, tokens: Any, *, skip_special: bool = False) -> xr.Dat
     # A pad that is also the EOS can be told from it only by a mask.
     ignored = [-1] if source.pad_token_id in (None, source.eos_token_id) else [-1, source.pad_token_id]
     rows = [row[~np.isin(row, ignored)] for row in rows]
-    size = encoder.vocabulary.tokenizer.get_vocab_size()
+    size = encoder.vocabulary.size
     if outside := [token for row in rows for token in row[(row < 0) | (row >= size)][:1]]:
         raise ValueError(f"Token {outside[0]} is outside this tokenizer. Use ids from 0 to {size - 1}.")
     texts = encoder.vocabulary.tokenizer.decode_batch([row.tolist() for row in rows], skip_special_tokens=skip_special)
@@ -94,8 +94,8 @@ def decode(tokenizer: Any, tokens: Any, *, skip_special: bool = False) -> xr.Dat
 def vocabulary(tokenizer: Any) -> xr.DataArray:
     """The label of every token, over `vocab`."""
     known = Encoder(tokenizer).vocabulary
-    ids = np.arange(max(known.tokenizer.get_vocab().values()) + 1)
-    return xr.DataArray(known.labels(ids), {"vocab": ids}, "vocab", "str_token")
+    labels = variable(("vocab",), known.first_labels(known.size))
+    return xr.DataArray(labels, {"vocab": np.arange(known.size)}, name="str_token")
 
 
 def special_tokens(tokenizer: Any) -> xr.Dataset:
