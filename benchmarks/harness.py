@@ -28,9 +28,12 @@ def fastest(variants: Iterable[Work]) -> Work:
 
 def medians(works: list[Work], rounds: int = 5, at_least: float = 2) -> list[float]:
     """The contenders take turns, so that a busy moment falls on all of them. Quick work gets more rounds."""
+    gc.collect()
+    gc.freeze()  # a search of every imported object takes 0.2 s, and can fall on one contender in each round
     times = [[seconds(work) for work in works] for _ in range(rounds)]
     while len(times) < 25 and np.sum(times) < at_least:
         times.append([seconds(work) for work in works])
+    gc.unfreeze()
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import platform
+import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from numbers import Integral
@@ -60,14 +61,14 @@ def release_freed_memory() -> None:
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
     """For large imports, which otherwise spend a fifth of their time searching their own objects for garbage."""
-    was_on = gc.isenabled()
+    was_on, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
         if was_on:
-            if gc.get_count()[0] > 10_000 and not gc.get_freeze_count():
-                gc.freeze()  # there and back moves them to the oldest generation, unsearched
+            if len(sys.modules) > modules + 100 and not gc.get_freeze_count():
+                gc.freeze()  # there and back moves the imports to the oldest generation, unsearched
                 gc.unfreeze()
             gc.enable()
 
