@@ -69,12 +69,8 @@ def checked_activations(
         elif axis in x.dims:
             raise ValueError(f"Site {site.name!r} has no {axis} axis, but this array does. Rename that dimension.")
     summing = choose_summing(x, sum_over, groups, sizes, whole_by_default=True)
-    whole = (
-        "neuron" in summing.parts
-        and not groups
-        and np.array_equal(label(x, "neuron").values, np.arange(sizes["neuron"]))
-    )
-    if whole and not site.through:
+    is_summed = "neuron" in summing.parts and not groups and not site.through
+    if is_summed and np.array_equal(label(x, "neuron").values, np.arange(sizes["neuron"])):
         return x.drop_vars("neuron").rename(neuron="d_model"), Summing({}, {})
     return x, summing
 

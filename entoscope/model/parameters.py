@@ -87,9 +87,8 @@ def sublayer_numbers(bridge: Bridge, writer: Site, layer: int) -> Numbers:
     norm = bridge.blocks[layer]._modules.get("ln1_post" if writer.name.startswith("attn") else "ln2_post")
     arrays, settings = _norm_numbers(bridge, norm)
     bias = site_bias(bridge, writer, layer)
-    return arrays | {
-        "bias": snapshot([torch.zeros(width(bridge), dtype=torch.float32) if bias is None else bias])[0]
-    }, settings
+    bias = torch.zeros(width(bridge), dtype=torch.float32) if bias is None else bias
+    return arrays | {"bias": snapshot([bias])[0]}, settings
 
 
 def _norm_numbers(bridge: Bridge, norm: Any) -> Numbers:
