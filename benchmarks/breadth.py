@@ -13,6 +13,7 @@ import entoscope as es
 from benchmarks import harness
 from benchmarks.harness import Work, header, race, row, seconds, show
 from benchmarks.setting import Setting
+from benchmarks.stream import read
 from entoscope.kernels.product import linear
 
 OTHERS = {"EleutherAI/pythia-160m": 2e-2, "HuggingFaceTB/SmolLM2-135M": 1e-4, "openai-community/gpt2-medium": 1e-4}
@@ -117,17 +118,14 @@ def many_rows(setting: Setting) -> None:
             for tile in bridge.W_U.T.split(2048):
                 linear(rows, tile)
 
-    def ours(cache: xr.DataTree, **selection: object) -> Work:
-        return lambda: es.logit_lens(es.activations(cache, "resid.post", **selection), cache).probability
-
     few = setting.peer_readouts(lambda: states[0])
     best = few.index(harness.fastest(few))
-    harness.agree(ours(cache, prompt=0)(), few[best]())
+    harness.agree(read(cache, prompt=0)(), few[best]())
     with tempfile.TemporaryDirectory() as folder:
         es.save_cache(cache, folder)
         works = {
-            "entoscope, from memory": ours(cache),
-            "entoscope, from a store": ours(es.open_cache(folder)),
+            "entoscope, from memory": read(cache),
+            "entoscope, from a store": read(es.open_cache(folder)),
             "the kernel's bare product": bare,
             "TransformerLens": setting.peer_readouts(lambda: states)[best],
         }

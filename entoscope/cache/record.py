@@ -83,18 +83,18 @@ def record(
     inputs = [] if prompts is None else model_inputs(live, prompts, encoder, prepend_bos=prepend_bos, truncate=truncate)
 
     kept_positions = _position_attrs(position, len(inputs))
-    recipe = {
-        **(_model_recipe(live) if location else {}),
-        "prompts": digest(*inputs),
-        "sites": sorted(site.name for site in chosen),
-        "layers": layers,
-        "positions": digest(repr(kept_positions)),
-        "dtype": dtype,
-        "generate": generate,
-        "tokenizer": encoder.vocabulary_hash() if encoder and location else "",
-    }
-    if location and not overwrite and check_destination(location, overwrite, recipe):
-        return open_cache(location.url)
+    if location:
+        recipe = _model_recipe(live) | {
+            "prompts": digest(*inputs),
+            "sites": sorted(site.name for site in chosen),
+            "layers": layers,
+            "positions": digest(repr(kept_positions)),
+            "dtype": dtype,
+            "generate": generate,
+            "tokenizer": encoder.vocabulary_hash() if encoder else "",
+        }
+        if not overwrite and check_destination(location, overwrite, recipe):
+            return open_cache(location.url)
 
     live.verify(chosen, layers)
     attrs = contents.provenance(live, encoder) | kept_positions | {"dtype": dtype, "generate": generate}
@@ -188,7 +188,7 @@ def _tokens(prompts: list[np.ndarray], extended: list[np.ndarray], position: Pos
     return tokens
 
 
-def _model_recipe(model: LiveModel) -> dict[str, str]:
+def _model_recipe(model: LiveModel) -> dict[str, Any]:
     """What a hook does cannot be compared, so a run with the caller's hooks never counts as the same as another."""
     versions = contents.library_versions()
     libraries = ", ".join(f"{name} {versions[f'{name}_version']}" for name in ("transformers", "transformer_lens"))

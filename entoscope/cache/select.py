@@ -55,10 +55,8 @@ def activations(
         keys = _token_coords(source, tokens, coords["prompt"].values, labels["key_position"])[0]["input_str_token"]
         coords["key_str_token"] = xr.Variable(("prompt", "key_position"), keys.values)
     variable = view.variable() if "position" in coords["position"].dims else view.variable().isel(position=0)
-    if not prompts.ndim:
-        variable = variable.isel(prompt=0)
-        coords = {name: coord.isel(prompt=0, missing_dims="ignore") for name, coord in coords.items()}
     x = _labelled(variable, source, row, coords | labels, per_query_head)
+    x = x if prompts.ndim else x.isel(prompt=0)
     return x.load() if not handle.is_stored and cache is source and x.nbytes <= _LOAD_UP_TO else chunk_like(x, cache)
 
 

@@ -17,6 +17,7 @@ from entoscope.kernels.attribution import Sublayer, dot, neuron_shares, through_
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.norms import build_norm
 from entoscope.lenses.questions import Targets, as_list, row_tokens
+from entoscope.text.labels import data_array
 
 _ROWS = 2048  # at a time
 
@@ -36,7 +37,7 @@ def attribute(
     mlp_site, tokens = _mlp_site(cache, neurons), Tokens.of(cache)
     coords, _, rows = select_rows(cache, tokens, np.arange(len(tokens.lengths)), position)
     dims = ("prompt", "position") if "position" in coords["position"].dims else ("prompt",)
-    cells = xr.DataArray(rows if len(dims) == 2 else rows[:, 0], coords, dims)
+    cells = data_array("row", xr.Variable(dims, rows if len(dims) == 2 else rows[:, 0]), coords)
     named = {"target": target} | ({} if versus is None else {"versus": versus})
     ids = {name: _token_for_each(given, cells, cache, name) for name, given in named.items()}
     wanted = np.flatnonzero(np.all([each.values >= 0 for each in (cells.variable, *ids.values())], axis=0))

@@ -37,7 +37,7 @@ def read_vocabulary(
 
 def read_vectors(x: xr.DataArray, cache: xr.DataTree, route: Route, summing: Summing, device: Device) -> xr.DataArray:
     vectors = _run(x, cache, Job(route, summing, None, device))["vectors"]
-    return marked(vectors.rename(x.name).assign_attrs(x.attrs).copy(deep=False))
+    return marked(vectors.rename(x.name).assign_attrs(x.attrs))
 
 
 def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
