@@ -9,7 +9,7 @@ from benchmarks import harness
 from benchmarks.harness import header, medians, peak_megabytes, race, row, seconds, show
 from benchmarks.setting import CHUNK_SIZES, Setting
 from entoscope.kernels.product import linear
-from entoscope.lenses.translator_files import translator_dataset
+from entoscope.translators.files import translator_dataset
 
 
 def main(setting: Setting) -> None:

@@ -16,7 +16,7 @@ import entoscope as es
 from benchmarks.harness import Work, header, medians, row, seconds, show
 from benchmarks.setting import Setting
 from benchmarks.stream import PEER_PROCESS
-from entoscope.lenses.translator_files import translator_dataset
+from entoscope.translators.files import translator_dataset
 
 Floors = dict[str, tuple[str, Work]]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from entoscope.plumbing import release_freed_memory
+from entoscope.memory import release_freed_memory
 
 Work = Callable[[], Any]
 

@@ -73,7 +73,8 @@ def read_lens(
     device: Device = None,
 ) -> None:
     """Show what a model predicts at every layer and position."""
-    from entoscope.plumbing import require_count, write_text
+    from entoscope.errors import require_count
+    from entoscope.files import write_text
     from entoscope.sites import find_site, require_readable
 
     require_count("top_k", top_k)
@@ -121,8 +122,8 @@ def read_lens(
 
     from rich.console import Console
 
+    from entoscope.configs.table import csv_text, result_table
     from entoscope.plots.terminal import print_lens
-    from entoscope.runs.table import csv_text, result_table
 
     if html:
         es.save_html(es.plot_lens(result), html)
@@ -180,7 +181,7 @@ def info(
     verify: Annotated[bool, Option("--verify", help="Also check every chunk against its checksum.")] = False,
 ) -> None:
     """Say what a store holds."""
-    from entoscope.cache.store.inspection import describe_store
+    from entoscope.cache.summary import describe_store
 
     print(describe_store(store))
     if verify:
@@ -199,7 +200,7 @@ def run(
     device: Device = None,
 ) -> None:
     """Do the runs in a config file."""
-    from entoscope.runs.batch import run_file
+    from entoscope.configs.batch import run_file
 
     if cache is not None:
         _refuse({"--model": model}, "--cache reads a run that is already recorded")
@@ -238,7 +239,7 @@ def fit(
     device: Device = None,
 ) -> None:
     """Fit a tuned lens, and show its held-out KL beside the logit lens's."""
-    from entoscope.lenses.translator_files import require_translator_folder
+    from entoscope.translators.files import require_translator_folder
 
     corpus.open().close()
     require_translator_folder(folder)

@@ -7,8 +7,8 @@ import xarray as xr
 
 import entoscope as es
 from entoscope.kernels import readout
-from entoscope.lenses import engine
-from entoscope.lenses.translator_files import translator_dataset
+from entoscope.lenses import loop
+from entoscope.translators.files import translator_dataset
 from tests import tiny
 from tests.oracle import Oracle, assert_close
 
@@ -88,7 +88,7 @@ def test_the_fit_and_its_evaluation():
 def test_weights_move_once_and_device_memory_does_not_grow_with_rows(monkeypatch):
     moved, prepare = [], readout.prepare_matrix
     monkeypatch.setattr(readout, "prepare_matrix", lambda weight: moved.append(1) or prepare(weight))
-    monkeypatch.setitem(engine.BLOCK_NUMBERS, "cuda", 2**18)
+    monkeypatch.setitem(loop.BLOCK_NUMBERS, "cuda", 2**18)
     cache, peaks = es.cache_from_arrays({}, unembedding=torch.randn(256, 3000)), []
     for rows in (2**10, 2**14):
         torch.cuda.reset_peak_memory_stats()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-CUDA_TESTS = ["tests/test_cuda.py", "tests/kernels", "tests/lenses/test_questions.py"]
+CUDA_TESTS = ["tests/test_cuda.py", "tests/kernels", "tests/analyses"]
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""What a cache holds, and how it is recorded, selected from and stored."""
+"""What a cache holds, and selecting from it."""

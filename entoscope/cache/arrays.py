@@ -8,11 +8,12 @@ import torch
 import xarray as xr
 
 from entoscope.cache import layout
-from entoscope.cache.contents import library_versions
 from entoscope.cache.layout import Tokens
+from entoscope.errors import require_count
+from entoscope.hashing import digest
 from entoscope.kernels.devices import as_array
-from entoscope.plumbing import digest, require_count
 from entoscope.sites import SITES, Site, find_site, require_readable
+from entoscope.store.format import FORMAT, library_versions
 from entoscope.text.prompts import as_ids, split_prompts
 
 
@@ -55,7 +56,7 @@ def cache_from_arrays(
         nodes[f"weights/{find_site(name).name}"] = _weight_node(find_site(name), w, width, attention_scale)
     identity = [*arrays.values(), repr(settings), *(n["weight"].values for n in nodes.values() if "weight" in n)]
     attrs = {
-        "entoscope_format": layout.FORMAT,
+        "entoscope_format": FORMAT,
         "model": "arrays",
         "fingerprint": digest(*identity),
         **library_versions(),

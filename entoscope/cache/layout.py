@@ -14,9 +14,6 @@ from entoscope.cache.selectors import locate
 from entoscope.sites import Site
 from entoscope.text.labels import Vocabulary, vocabulary_from_json
 
-FORMAT = 1
-NODES = ("activations", "readout", "states", "sublayers", "tokens", "vocabulary", "weights")
-
 _READOUT_DIMS = {
     "unembedding": ("vocab", "d_model"),
     "embedding": ("vocab", "d_model"),
@@ -140,11 +137,6 @@ def site_node(cache: xr.DataTree, kind: str, site: str) -> Any:
             f"and select with {kind}(cache, site, ...)."
         )
     return node
-
-
-def require_cache(cache: Any) -> None:
-    if not isinstance(cache, xr.DataTree) or "entoscope_format" not in cache.attrs:
-        raise ValueError(f"A {type(cache).__name__} was given as the cache. Pass the result of record or open_cache.")
 
 
 def scalar(text: str) -> np.ndarray:

@@ -9,10 +9,10 @@ from entoscope.cache import layout, selectors
 from entoscope.cache.layout import Tokens
 from entoscope.cache.origins import marked, site_attrs
 from entoscope.cache.selectors import Position, Selector
-from entoscope.cache.store.reading import CacheHandle, chunk_like, plain
 from entoscope.cache.views import PaddedView, PatternView
-from entoscope.plumbing import summarise
+from entoscope.errors import summarise
 from entoscope.sites import Site, find_site, require_readable
+from entoscope.store.reading import CacheHandle, chunk_like, plain
 from entoscope.text.labels import data_array
 from entoscope.text.labels import variable as label_variable
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from entoscope.plumbing import summarise
+from entoscope.errors import summarise
 
 Selector = int | Sequence[int] | np.ndarray | None
 Position = Selector | xr.DataArray

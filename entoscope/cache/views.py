@@ -9,7 +9,7 @@ from einops import rearrange
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from entoscope.cache.store.reading import CacheHandle
+from entoscope.store.reading import CacheHandle
 
 
 def read_rows(packed: xr.Variable, rows: np.ndarray, **others: np.ndarray) -> np.ndarray:

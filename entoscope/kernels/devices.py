@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from entoscope.plumbing import first_line
+from entoscope.errors import first_line
 
 Device = str | torch.device | None
 Size = TypeVar("Size")

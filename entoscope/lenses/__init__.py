@@ -1,1 +1,1 @@
-"""xarray in, xarray out: the lenses, their stages, and questions about a model."""
+"""xarray in, xarray out: the lenses and their stages."""

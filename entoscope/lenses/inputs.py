@@ -9,8 +9,10 @@ import xarray as xr
 from entoscope.cache import layout, selectors
 from entoscope.cache.origins import mixed_sites, with_true_labels
 from entoscope.kernels.devices import as_array
+from entoscope.lenses.engine.routes import Route
 from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
 from entoscope.sites import Site, find_site, require_readable
+from entoscope.translators.lookup import Translators, translators_for_site
 
 
 def site_of(x: Any, cache: xr.DataTree, *, tuned: bool = False) -> Site:
@@ -136,3 +138,8 @@ def _is_stream(x: xr.DataArray) -> bool:
     """A sum of sites may have lost its label, or show only the last one's."""
     sites = [*mixed_sites(x), *(map(find_site, x["site"].values.flat) if "site" in x.coords else ())]
     return "neuron" in x.dims and bool(sites) and all(site.space == "stream" for site in sites)
+
+
+def translated_route(x: xr.DataArray, cache: xr.DataTree, site: Site, translators: Translators) -> Route:
+    layers = label(x, "layer").values if site.layered else None
+    return Route(site.name, translators=translators_for_site(translators, cache, layers, site))

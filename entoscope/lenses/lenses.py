@@ -6,15 +6,15 @@ from numbers import Real
 import xarray as xr
 
 from entoscope.cache.layout import token_matrix
-from entoscope.cache.store.reading import plain
 from entoscope.kernels.devices import Device
-from entoscope.lenses.inputs import checked_activations, checked_weights, site_of
-from entoscope.lenses.questions import Measures, Targets, TokenSets
-from entoscope.lenses.routes import Route
+from entoscope.lenses.engine.routes import Route
+from entoscope.lenses.inputs import checked_activations, checked_weights, site_of, translated_route
+from entoscope.lenses.report import Measures, Targets, TokenSets
 from entoscope.lenses.run import read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
-from entoscope.lenses.translators import Translators, translators_for_site
 from entoscope.sites import require_readable
+from entoscope.store.reading import plain
+from entoscope.translators.lookup import Translators
 
 
 def logit_lens(
@@ -76,7 +76,7 @@ def tuned_lens(
     site = site_of(x, cache, tuned=True)
     require_readable(site, "tuned_lens")
     x, summing = checked_activations(x, cache, site, sum_over, groups)
-    route = Route(site.name, translators=translators_for_site(translators, cache, x, site))
+    route = translated_route(x, cache, site, translators)
     return read_vocabulary(x, cache, route, summing, "tuned_lens", top_k, targets, token_sets, measures, where, device)
 
 

@@ -6,10 +6,10 @@ import xarray as xr
 
 from entoscope.cache.origins import marked
 from entoscope.kernels.devices import Device
-from entoscope.lenses.engine import Job, compute
-from entoscope.lenses.lazy import compute_lazily
-from entoscope.lenses.questions import Measures, Targets, TokenSets, ask
-from entoscope.lenses.routes import Route
+from entoscope.lenses.engine.lazy import compute_lazily
+from entoscope.lenses.engine.loop import Job, compute
+from entoscope.lenses.engine.routes import Route
+from entoscope.lenses.report import Measures, Targets, TokenSets, ask
 from entoscope.lenses.summing import Summing
 from entoscope.text.labels import variable
 
@@ -27,10 +27,10 @@ def read_vocabulary(
     where: xr.DataArray | None,
     device: Device,
 ) -> xr.Dataset:
-    x, questions = ask(x, cache, top_k, targets, token_sets, measures)
+    x, report = ask(x, cache, top_k, targets, token_sets, measures)
     if where is not None:
         x = x.assign_coords(_where=_checked_mask(where, x, summing))
-    result = _run(x, cache, Job(route, summing, questions, device))
+    result = _run(x, cache, Job(route, summing, report, device))
     result.attrs = {"lens": lens, "model_name": cache.attrs["model"]}
     return result
 
@@ -49,7 +49,7 @@ def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
     variables = {name: variable((*dims, *output.sizes), arrays[name]) for name, output in outputs.items()}
     taken = {*outputs, *(dim for output in outputs.values() for dim in output.sizes)}
     coords = {name: coord for name, coord in job.summing.coords(x).items() if name not in taken}
-    result = xr.Dataset(variables, coords | (job.questions.coords if job.questions else {}))
+    result = xr.Dataset(variables, coords | (job.report.coords if job.report else {}))
     return result.set_index(levels) if levels else result
 
 

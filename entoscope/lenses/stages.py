@@ -7,17 +7,17 @@ import torch
 import xarray as xr
 
 from entoscope.cache.layout import token_matrix, vocab_size, vocabulary_of
-from entoscope.cache.store.reading import plain
 from entoscope.kernels.devices import Device
-from entoscope.lenses.inputs import checked_activations, checked_vectors, site_of
-from entoscope.lenses.lazy import lazy_logits
-from entoscope.lenses.questions import Measures, Targets, TokenSets, token_list
-from entoscope.lenses.routes import Route
+from entoscope.lenses.engine.lazy import lazy_logits
+from entoscope.lenses.engine.routes import Route
+from entoscope.lenses.inputs import checked_activations, checked_vectors, site_of, translated_route
+from entoscope.lenses.report import Measures, Targets, TokenSets, token_list
 from entoscope.lenses.run import read_vectors, read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
-from entoscope.lenses.translators import Translators, translators_for_site
 from entoscope.sites import require_readable
+from entoscope.store.reading import plain
 from entoscope.text.labels import Token, data_array, variable
+from entoscope.translators.lookup import Translators
 
 
 def to_residual(
@@ -41,7 +41,7 @@ def translate(
     site = site_of(vectors, cache, tuned=True)
     require_readable(site, "tuned_lens")
     x, summing = checked_vectors(vectors, cache)
-    route = Route(site.name, translators=translators_for_site(translators, cache, x, site))
+    route = translated_route(x, cache, site, translators)
     return read_vectors(x, cache, route, summing, device)
 
 

@@ -1,18 +1,16 @@
 """Telling models apart, and noticing when one has changed."""
 
 import re
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Number
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from entoscope.hashing import digest
+from entoscope.kernels.storage import extent, memory_owners
 from entoscope.model.wrapping import Bridge, all_modules
-from entoscope.plumbing import digest
-
-Parameter = TypeVar("Parameter", bound=Tensor)
 
 _PLAIN = (int, float, str, tuple, list, set, dict)
 
@@ -55,7 +53,7 @@ def state_of(model: nn.Module, *, hooks: bool = True) -> str:
         if hooks or name != "forward"
     ]
     places = [(p.data_ptr(), p.dtype, p.stride()) for p in parameters]
-    pieces = [piece for p in memory_owners(parameters) for piece in p.as_strided((_extent(p),), (1,)).split(2**22)]
+    pieces = [piece for p in memory_owners(parameters) for piece in p.as_strided((extent(p),), (1,)).split(2**22)]
     with ThreadPoolExecutor(threads) as pool:
         hashes = pool.map(lambda i: digest(*map(_summary, pieces[i::threads])), range(threads))
         return digest(repr((structure, places, vars(model.config))), *hashes)
@@ -85,21 +83,6 @@ def _parameters(modules: list[nn.Module]) -> dict[int, Tensor]:
     if any(parameter.is_meta for parameter in found.values()):
         raise ValueError("Some of this model's weights are offloaded or not loaded. Load all of it into memory.")
     return {key: parameter for key, parameter in found.items() if parameter.numel()}
-
-
-def memory_owners(parameters: Sequence[Parameter]) -> list[Parameter]:
-    """The parameters that do not lie within another. A bridge adds such views of a fused matrix."""
-    extents = [(str(p.device), p.data_ptr(), -_extent(p) * p.element_size(), i) for i, p in enumerate(parameters)]
-    owners, covered = [], ("", 0)
-    for device, start, negative_size, i in sorted(extents):
-        if not start or (device, start - negative_size) > covered:  # a meta or empty tensor lies nowhere
-            owners.append(i)
-            covered = max(covered, (device, start - negative_size))
-    return [parameters[i] for i in sorted(owners)]
-
-
-def _extent(tensor: Tensor) -> int:
-    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _exact_hash(parameter: Tensor) -> str:

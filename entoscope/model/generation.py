@@ -8,7 +8,7 @@ import torch
 
 from entoscope.model.batching import batches
 from entoscope.model.live import LiveModel
-from entoscope.plumbing import progress_bar
+from entoscope.progress import progress_bar
 
 
 def extend(

@@ -20,7 +20,6 @@ from entoscope.model.fingerprint import fingerprint, state_of
 from entoscope.model.forward import is_from_a_library, is_user_hook
 from entoscope.model.speedups import Speedups
 from entoscope.model.wrapping import Bridge
-from entoscope.plumbing import collection_paused
 from entoscope.sites import SITES, Site
 from entoscope.text.encoder import Encoder
 
@@ -190,14 +189,12 @@ def _remembered(model: Any, state: Any, prepare: Callable[[], LiveModel]) -> Liv
 
 
 @functools.lru_cache(maxsize=1)
-@collection_paused()
 def _load(name: str, device: torch.device, folder_state: tuple[Any, ...]) -> LiveModel:
     model = _from_module(wrapping.load_pretrained(name), device)
     model.revision = "" if folder_state else wrapping.downloaded_revision(name)
     return model
 
 
-@collection_paused()
 def _from_module(model: Any, device: torch.device | None) -> LiveModel:
     name = model.config.name_or_path or type(model).__name__
     if not getattr(model.config, "scale_attn_weights", True):

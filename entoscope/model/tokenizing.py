@@ -6,7 +6,6 @@ from typing import Any
 import xarray as xr
 
 from entoscope.model.wrapping import load_config
-from entoscope.plumbing import collection_paused
 from entoscope.text.encoder import Encoder
 from entoscope.text.tokens import Side, token_table
 
@@ -31,7 +30,6 @@ def tokenize(
 
 
 @functools.lru_cache(maxsize=64)
-@collection_paused()
 def _adds_bos(name: str) -> bool:
     """TransformerLens's default for the model of this name. Where there is no such model, its general default."""
     if not name:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from entoscope.plumbing import first_line
+from entoscope.errors import first_line
 
 Bridge = Any  # a TransformerBridge; importing the class takes seconds
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from entoscope.errors import require_count
 from entoscope.plots import style
 from entoscope.plots.arrange import Dims, Grid, arrange, title_of
 from entoscope.plots.heatmap import BLUES, heatmap, numbers, places
 from entoscope.plots.style import Spec
-from entoscope.plumbing import require_count
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import orjson
 
+from entoscope.files import write_text
 from entoscope.plots.style import MOST_LABELS, Spec
-from entoscope.plumbing import write_text
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

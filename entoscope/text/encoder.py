@@ -7,7 +7,8 @@ from typing import Any
 
 import orjson
 
-from entoscope.plumbing import collection_paused, digest, first_line
+from entoscope.errors import first_line
+from entoscope.hashing import digest
 from entoscope.text.labels import vocabulary_from_json
 
 Chat = Sequence[Mapping[str, Any]]
@@ -15,7 +16,6 @@ Chat = Sequence[Mapping[str, Any]]
 _json_by_tokenizer: "weakref.WeakKeyDictionary[Any, tuple[int, bytes]]" = weakref.WeakKeyDictionary()
 
 
-@collection_paused()
 def load_tokenizer(source: Any) -> Any:
     """The `transformers` tokenizer that `source` names: a hub name, a folder, or the tokenizer itself."""
     if not isinstance(source, str | os.PathLike):

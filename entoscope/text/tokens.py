@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from entoscope.plumbing import is_integer
+from entoscope.errors import is_integer
 from entoscope.text.encoder import Encoder
 from entoscope.text.labels import variable
 from entoscope.text.prompts import as_ids, as_text, choose_bos, needs_bos, split_prompts

@@ -4,7 +4,7 @@ import xarray as xr
 
 import entoscope as es
 from entoscope.kernels.readout import Readout
-from entoscope.lenses import engine
+from entoscope.lenses import loop
 from tests import tiny
 from tests.oracle import Oracle, assert_close, assert_reads_as
 
@@ -18,9 +18,9 @@ def cache():
 
 @pytest.fixture(params=["plain", "factored", "plain, in small blocks"])
 def route(request, monkeypatch):
-    monkeypatch.setattr(engine, "factoring_pays", lambda *sizes: request.param == "factored")
+    monkeypatch.setattr(loop, "factoring_pays", lambda *sizes: request.param == "factored")
     if "small" in request.param:
-        monkeypatch.setattr(engine, "BLOCK_NUMBERS", {"cpu": 200})
+        monkeypatch.setattr(loop, "BLOCK_NUMBERS", {"cpu": 200})
 
 
 def each_write(cache):

@@ -4,7 +4,7 @@ import torch
 import xarray as xr
 
 import entoscope as es
-from entoscope.lenses import engine
+from entoscope.lenses import loop
 from tests import tiny
 from tests.oracle import Oracle, assert_close, assert_reads_as, ids_of
 
@@ -28,7 +28,7 @@ def first(result):
 
 @pytest.mark.parametrize("budget", [2**22, 100])
 def test_every_variable_matches_the_oracle_however_the_work_is_cut(x, cache, logits, budget, monkeypatch):
-    monkeypatch.setattr(engine, "BLOCK_NUMBERS", {"cpu": budget})
+    monkeypatch.setattr(loop, "BLOCK_NUMBERS", {"cpu": budget})
     sets = {"odd": list(range(1, 300, 2)), "cat": [" cat", " cat"]}
     result = es.logit_lens(x, cache, top_k=3, targets=[" cat", 299], token_sets=sets, measures=["entropy", "kl"])
     assert result.token.dims == ("prompt", "layer", "position", "top")

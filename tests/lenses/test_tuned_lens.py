@@ -7,7 +7,7 @@ import xarray as xr
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import entoscope as es
-from entoscope.lenses import engine
+from entoscope.lenses import loop
 from tests import hub, tiny
 from tests.oracle import Oracle, assert_close, assert_reads_as
 
@@ -36,7 +36,7 @@ def named(name):
 def test_states_take_the_whole_translator_and_components_its_linear_part(
     llama, tensors, tmp_path, site, factored, monkeypatch
 ):
-    monkeypatch.setattr(engine, "factoring_pays", lambda *sizes: factored)
+    monkeypatch.setattr(loop, "factoring_pays", lambda *sizes: factored)
     x = es.activations(llama, site, prompt=0, per_query_head=True)
     vectors = es.to_residual(x, llama)
     expected = torch.tensor(vectors.values)

@@ -1,0 +1,138 @@
+"""Direct logit attribution: how much each part of the model adds to a token's logit."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from einops import rearrange, reduce
+from torch import Tensor
+
+from entoscope.cache import layout
+from entoscope.cache.layout import Tokens
+from entoscope.cache.select import select_rows
+from entoscope.cache.selectors import Position
+from entoscope.cache.views import read_rows
+from entoscope.kernels.attribution import Sublayer, dot, neuron_shares, through_norm
+from entoscope.kernels.devices import plain_arithmetic, to_tensor
+from entoscope.kernels.norms import build_norm
+from entoscope.lenses.report import Targets, as_list, row_tokens
+from entoscope.store.reading import plain
+from entoscope.text.labels import data_array
+
+_ROWS = 2048  # at a time
+
+
+def attribute(
+    cache: xr.DataTree, target: Targets, versus: Targets = None, *, position: Position = -1, neurons: bool = False
+) -> xr.Dataset:
+    """Split `total`, the logit of `target` less that of `versus`, among the parts of the model that add up to it.
+
+    The parts are `embedding` (with any position embedding), `attention` by layer and head, `mlp` by layer and, with
+    `neurons`, by neuron, and `bias`. The scales of the final norm and any post-norms are held fixed, and `total` is
+    taken before any soft cap. `target` and `versus` are one token, or a list or DataArray with one for each prompt.
+
+    The cache needs every layer of `embed`, `attn.z` and `mlp.out`, or `mlp.post` for neurons.
+    """
+    cache = plain(cache)
+    mlp_site, tokens = _mlp_site(cache, neurons), Tokens.of(cache)
+    coords, _, rows = select_rows(cache, tokens, np.arange(len(tokens.lengths)), position)
+    dims = ("prompt", "position") if "position" in coords["position"].dims else ("prompt",)
+    cells = data_array("row", xr.Variable(dims, rows if len(dims) == 2 else rows[:, 0]), coords)
+    named = {"target": target} | ({} if versus is None else {"versus": versus})
+    ids = {name: _token_for_each(given, cells, cache, name) for name, given in named.items()}
+    wanted = np.flatnonzero(np.all([each.values >= 0 for each in (cells.variable, *ids.values())], axis=0))
+    if not len(wanted):
+        raise ValueError("No row has a target: each is -1, or lies past its prompt's end. Choose another position.")
+
+    results: dict[str, np.ndarray] = {}
+    for start in range(0, len(wanted), _ROWS):
+        part = wanted[start : start + _ROWS]
+        chosen = [each.values.ravel()[part] for each in ids.values()]
+        for name, values in _split(cache, cells.values.ravel()[part], chosen, mlp_site, neurons).items():
+            if name not in results:
+                results[name] = np.full((cells.size, *values.shape[1:]), np.nan, np.float32)
+            results[name][part] = values.numpy()
+
+    inner = {"attention": ("layer", "head"), "mlp": ("layer", "neuron") if neurons else ("layer",)}
+    variables = {
+        name: ((*dims, *inner.get(name, ())), values.reshape(*cells.shape, *values.shape[1:]))
+        for name, values in results.items()
+    }
+    result = xr.Dataset(variables, coords, {"model_name": cache.attrs["model"], "logit_of": " − ".join(named)})
+    labels: dict[Any, Any] = {dim: np.arange(size) for dim, size in result.sizes.items() if dim not in dims}
+    vocabulary = layout.vocabulary_of(cache)
+    return result.assign_coords(labels | {name: (dims, vocabulary.labels(each.values)) for name, each in ids.items()})
+
+
+def _mlp_site(cache: xr.DataTree, neurons: bool) -> str:
+    """The site that the MLPs' shares come from. Without its neurons, a bias cannot be followed through a post-norm."""
+    held = layout.recorded(cache, "activations")
+    node = cache["sublayers"].children.get("mlp") if "sublayers" in cache.children else None
+    hides_bias = (
+        node and node.attrs["norm"] != "none" and any(layout.array(node, n).any() for n in ("bias", "norm_bias"))
+    )
+    site = "mlp.post" if neurons or hides_bias or ("mlp.out" not in held and "mlp.post" in held) else "mlp.out"
+    needed = ["embed", "attn.z", site]
+    if not (set(needed) <= set(held) and node and node.sizes["layer"] == cache.attrs["n_layers"]):
+        raise ValueError(
+            f"attribute needs every layer of {', '.join(needed)}, which this cache of {', '.join(held) or 'weights'} "
+            f"lacks. Use record(model, prompts, sites={needed})."
+        )
+    return site
+
+
+def _token_for_each(given: Targets, cells: xr.DataArray, cache: xr.DataTree, name: str) -> xr.Variable:
+    if not (isinstance(given, xr.DataArray) and given.ndim):
+        items = as_list(given)
+        for item in items:  # an error here names the token as it was given
+            layout.vocabulary_of(cache).token_id(item, layout.vocab_size(cache))
+        one = np.ndim(np.asarray(given)) == 0
+        given = xr.DataArray(np.array(items * cells.sizes["prompt"] if one else items, dtype=object), dims="prompt")
+    return row_tokens(given, cells, cache, name).set_dims(cells.sizes)
+
+
+@plain_arithmetic()
+def _split(
+    cache: xr.DataTree, rows: np.ndarray, tokens: list[np.ndarray], mlp_site: str, neurons: bool
+) -> dict[str, Tensor]:
+    readout, unembedding = cache["readout"], layout.token_matrix(cache, "unembedding")
+    arrays = layout.readout_arrays(cache)
+
+    def difference(table: np.ndarray) -> Tensor:
+        first, *second = (to_tensor(table[ids]) for ids in tokens)
+        return (first - second[0] if second else first) * readout.attrs["logit_scale"]
+
+    def read(path: str, **layer: np.ndarray) -> Tensor:
+        node, _, name = path.rpartition("/")
+        return to_tensor(read_rows(cache[node].variables[name], rows, **layer))
+
+    final, norm = read("states/final"), build_norm(arrays, readout.attrs)
+    asked, bias = difference(unembedding), difference(arrays["unembedding_bias"])
+    total = dot(norm(final) if norm else final, asked) + bias
+    direction, from_norm = through_norm(asked, norm, final)
+    bias = bias + from_norm
+    shares: dict[str, list[Tensor]] = {"attn.z": [], mlp_site: []}
+    for layer in range(cache.attrs["n_layers"]):
+        for site, found in shares.items():
+            x = read(f"activations/{site}/activation", layer=np.array([layer]))[0]
+            sublayer = _sublayer(cache, site, layer)
+            if site == "mlp.out":
+                from_bias = dot(sublayer.bias * sublayer.multiplier, direction)
+                found.append(dot(x, direction) - from_bias)
+            else:
+                weight = to_tensor(layout.layer_slice(cache["weights"][site], "weight", layer))
+                if site == "mlp.post":  # one head
+                    x, weight = rearrange(x, "row neuron -> row 1 neuron"), rearrange(weight, "neuron d -> 1 neuron d")
+                each, from_bias = neuron_shares(direction, x, weight, sublayer)
+                kept = "head" if site == "attn.z" else "neuron" if neurons else ""
+                found.append(reduce(each, f"row head neuron -> row {kept}", "sum"))
+            bias = bias + from_bias
+    attention, mlp = (rearrange(found, "layer row ... -> row layer ...") for found in shares.values())
+    embedding = dot(read("states/initial"), direction)
+    return {"total": total, "embedding": embedding, "attention": attention, "mlp": mlp, "bias": bias}
+
+
+def _sublayer(cache: xr.DataTree, site: str, layer: int) -> Sublayer:
+    node = cache["sublayers"][site.partition(".")[0]]
+    arrays = {str(name): layout.array(node, str(name))[layer] for name in node.variables if name != "layer"}
+    return Sublayer(to_tensor(arrays["bias"]), cache.attrs["residual_multiplier"], build_norm(arrays, node.attrs))

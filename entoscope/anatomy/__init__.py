@@ -1,1 +1,0 @@
-"""What a transformer is made of."""

@@ -1,0 +1,37 @@
+"""What a store holds, in words."""
+
+from entoscope.cache import layout
+from entoscope.errors import summarise
+from entoscope.memory import in_bytes
+from entoscope.store.location import Location, Store
+from entoscope.store.reading import open_cache
+from entoscope.text.labels import escape
+
+
+def describe_store(store: Store) -> str:
+    cache = open_cache(store)
+    attrs = cache.attrs
+    kind = attrs["model_dtype"] + ", compatibility mode" * attrs["compatibility_mode"]
+    facts = {
+        "format": attrs["entoscope_format"],
+        "size": in_bytes(sum(Location(store).files().values())),
+        "model": f"{attrs['model']} ({attrs['n_layers']} layers, width {attrs['d_model']}, {kind})",
+        "revision": attrs["revision"] or "unknown",
+    }
+    if "tokens" in cache.children:
+        sizes = cache["tokens"].sizes
+        facts["prompts"] = f"{sizes['prompt_index']:,}, with {sizes['token_index']:,} tokens"
+        facts["BOS"] = "added to text" if attrs["prepend_bos"] else "not added"
+        facts["positions"] = summarise(attrs["positions"]) if "positions" in attrs else "all"
+        facts["positions"] = "one for each prompt" if "prompt_positions" in attrs else facts["positions"]
+        facts["activations"] = f"{', '.join(layout.recorded(cache, 'activations'))} ({attrs['dtype']})"
+    facts["weights"] = ", ".join(["readout", *layout.recorded(cache, "weights")])
+    layers = {
+        layer for node in cache.subtree if "layer" in node.coords for layer in node.variables["layer"].values.tolist()
+    }
+    facts["layers"] = summarise(sorted(layers))
+    versions = (
+        f"{str(key).removesuffix('_version')} {value}" for key, value in attrs.items() if str(key).endswith("_version")
+    )
+    facts["made with"] = ", ".join(versions)
+    return "\n".join(f"{name:12}{escape(str(value))}" for name, value in facts.items())

@@ -1,0 +1,100 @@
+"""The two things that a run can read from: a model, or a cache."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from entoscope.cache import layout
+from entoscope.configs.config import LensInput
+from entoscope.configs.rows import Extent, Rows
+from entoscope.kernels.devices import Device
+from entoscope.lenses.inputs import require_ungrouped
+from entoscope.model.inputs import model_inputs
+from entoscope.model.live import live_model
+from entoscope.recording.record import record
+from entoscope.store.reading import plain
+from entoscope.text.labels import TokenizerVocabulary
+from entoscope.text.prompts import with_bos
+
+
+class ModelSource:
+    def __init__(self, model: Any, run: LensInput, tokenizer: Any, device: Device) -> None:
+        self._model, self._run, self._tokenizer = live_model(model, device), run, tokenizer
+        live, site = self._model, run.config.site
+        self.prompt, self.vocab, self.forward_passes = 0, live.vocab, int(run.prompt is not None)
+        self.origin = {"model": _absolute(live.name), "fingerprint": live.fingerprint}
+        layers = range(live.n_layers)
+        live.require(site, layers)
+        sizes = dict(zip(site.axes, live.site_shape(site, layers), strict=True), layer=live.n_layers)
+        if run.prompt is not None:
+            encoder = live.encoder(tokenizer)
+            (self._ids,) = model_inputs(live, [run.prompt], encoder, prepend_bos=run.prepend_bos, truncate=False)
+            sizes["position"] = len(self._ids)
+        self.extents = {axis: Extent(sizes[axis], np.arange(sizes[axis])) for axis in run.config.axes}
+        _require_readable_heads(run, self.extents, live.describe()["n_heads"])
+
+    def cache(self, rows: Rows, progress: bool | None) -> xr.DataTree:
+        """Records just the layers and positions of `rows`."""
+        kept: dict[str, Any] = {axis: rows.choices.get(axis) for axis in ("layer", "position")}
+        kept["layer"] = kept["layer"] or 0
+        prompts = None if self._run.prompt is None else [self._ids]
+        site = self._run.config.site.name
+        return record(self._model, prompts, site, tokenizer=self._tokenizer, progress=progress, **kept)
+
+
+class CacheSource:
+    def __init__(self, cache: xr.DataTree, run: LensInput) -> None:
+        self._cache = cache = plain(cache)
+        self.prompt, self.vocab, self.forward_passes = 0, layout.vocab_size(cache), 0
+        store = cache.attrs.get("opened_from")
+        self.origin = {"cache": store} if store else {"model": _absolute(cache.attrs["model"])}
+        self.origin["fingerprint"] = cache.attrs["fingerprint"]
+        node = layout.site_node(cache, "weights" if run.config.reads_weights else "activations", run.config.site.name)
+        extents = {axis: Extent(node.sizes[axis], np.arange(node.sizes[axis])) for axis in run.config.site.axes}
+        if run.config.site.layered:
+            extents["layer"] = Extent(cache.attrs["n_layers"], node.variables["layer"].values)
+        if run.prompt is not None:
+            tokens = layout.Tokens.of(cache)
+            self.prompt = _find_prompt(cache, tokens, run)
+            kept = tokens.kept[slice(*tokens.starts[self.prompt : self.prompt + 2])]
+            extents["position"] = Extent(len(kept), np.flatnonzero(kept))
+        self.extents = {axis: extents[axis] for axis in run.config.axes}
+        _require_readable_heads(run, self.extents, cache.attrs["n_heads"])
+
+    def cache(self, rows: Rows, progress: bool | None) -> xr.DataTree:
+        return self._cache
+
+
+def _require_readable_heads(run: LensInput, extents: dict[str, Extent], query_heads: int) -> None:
+    if run.config.site.shared_heads and not run.config.reads_weights:
+        require_ungrouped(run.config.site, extents["head"].size, query_heads)
+
+
+def _absolute(name: str) -> str:
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def _find_prompt(cache: xr.DataTree, tokens: layout.Tokens, run: LensInput) -> int:
+    """Which of the cache's prompts the run's is, token for token."""
+    if not layout.has_token_ids(cache):
+        raise ValueError(
+            "This cache does not know its tokens, so no prompt can be found. Give cache_from_arrays tokens=."
+        )
+    vocabulary, ids = layout.vocabulary_of(cache), run.prompt
+    if isinstance(ids, str) and isinstance(vocabulary, TokenizerVocabulary):
+        bos = cache.attrs["bos_token"]
+        wanted = cache.attrs["prepend_bos"] if run.prepend_bos is None else run.prepend_bos
+        ids = with_bos(vocabulary.encode([ids])[0].ids, bos if wanted and bos >= 0 else None)
+    elif isinstance(ids, str) or any(isinstance(item, dict) for item in ids):
+        raise ValueError("This cache has no means to tokenize that prompt. Give the prompt as token ids.")
+    given = np.add.reduceat(~tokens.generated, tokens.starts[:-1], dtype=np.int64)
+    for prompt in np.flatnonzero(given == len(ids)).tolist():
+        if tokens.ids[tokens.starts[prompt] :][: len(ids)].tolist() == ids:
+            return prompt
+    first = "".join(vocabulary.labels(tokens.ids[: min(given[0], 30)]))
+    raise ValueError(
+        f"The prompt {str(run.prompt)[:80]!r} is not among this cache's {len(given)}, of which the first starts "
+        f"'{first}'. Give one of those, with the same prepend_bos, or run it on the model."
+    )

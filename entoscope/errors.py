@@ -1,0 +1,30 @@
+"""Checks on arguments, and the wording of errors."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def require_count(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
+    """`value` as an int from `low` to `high`."""
+    if not is_integer(value) or value < low or (high is not None and value > high):
+        allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name}={value!r} is out of range. Give a whole number {allowed}.")
+    return int(value)
+
+
+def summarise(values: Iterable[Any]) -> str:
+    """A list for an error message: `0 to 11`, or its first few members."""
+    items = [item.item() if hasattr(item, "item") else item for item in values]
+    if len(items) > 2 and all(map(is_integer, items)) and items == list(range(items[0], items[0] + len(items))):
+        return f"{items[0]} to {items[-1]}"
+    return ", ".join(map(repr, items[:20])) + (", ..." if len(items) > 20 else "") or "none"
+
+
+def first_line(error: BaseException) -> str:
+    """The start of another library's message, to quote in one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ") + "."

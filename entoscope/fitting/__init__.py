@@ -1,0 +1,1 @@
+"""Fitting translators on a model, and evaluating them."""

@@ -1,0 +1,111 @@
+"""How near each lens comes to the model's final prediction."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from einops import rearrange, repeat
+from torch import Tensor
+
+from entoscope.errors import require_count
+from entoscope.fitting.states import States, model_windows, residual_states
+from entoscope.kernels.devices import Device, plain_arithmetic, to_tensor
+from entoscope.kernels.projections import translate_vectors
+from entoscope.kernels.readout import Readout, build_readout
+from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
+from entoscope.model.inputs import required_encoder
+from entoscope.model.live import LiveModel, live_model
+from entoscope.progress import progress_bar
+from entoscope.text.prompts import with_bos
+from entoscope.translators.lookup import Translators, translators_for
+
+Translation = dict[int, tuple[Tensor, Tensor]] | None  # weight and bias by state; None is the logit lens
+
+MEASURES = ("kl", "cross_entropy", "top1")
+
+
+def evaluate_lenses(
+    model: Any,
+    texts: Any,
+    translators: Mapping[str, Translators] | None = None,
+    *,
+    window: int = 128,
+    max_tokens: int | None = None,
+    prepend_bos: bool = False,
+    tokenizer: Any = None,
+    device: Device = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Compare the logit lens with each named set of translators, on the first `max_tokens` of `texts`.
+
+    Returns means over tokens, by `(lens, state)`: `kl` = KL(final prediction || lens) and `cross_entropy` on the next
+    token, in nats, and `top1`, how often the lens's best token is the model's. `texts` is as in `fit_translators`.
+    """
+    translators = {} if translators is None else translators
+    if not isinstance(translators, Mapping) or isinstance(translators, xr.Dataset) or "logit" in translators:
+        raise ValueError("translators must map names other than 'logit' to translators, as in {'tuned': fitted}.")
+    max_tokens = None if max_tokens is None else require_count("max_tokens", max_tokens)
+    live = live_model(model, device)
+    encoder = live.encoder(tokenizer)
+    facts = live.describe() | {"tokenizer": encoder.source.name_or_path if encoder else ""}
+    lenses = {name: _on_device(translators_for(source, facts), live) for name, source in translators.items()}
+    bos = required_encoder(live, encoder)().bos if prepend_bos else None
+    sequences = (
+        np.array(with_bos(ids.tolist(), bos)[: live.context]) if is_text else ids
+        for ids, is_text in model_windows(live, texts, encoder, window, max_tokens)
+    )
+    with progress_bar(progress, "Evaluating", max_tokens, " tokens") as bar:
+        return measure(live, sequences, {"logit": None} | lenses, bar.update)
+
+
+def _on_device(translators: xr.Dataset, model: LiveModel) -> Translation:
+    weight, bias = (to_tensor(translators[name].values, model.device) for name in ("weight", "bias"))
+    return dict(zip(translators["state"].values.tolist(), zip(weight, bias, strict=True), strict=True))
+
+
+def checked_readout(model: LiveModel) -> Readout:
+    model.verify([], [])
+    return build_readout(*model.readout, model.device)
+
+
+@plain_arithmetic()
+def measure(
+    model: LiveModel,
+    sequences: Iterable[np.ndarray],
+    lenses: Mapping[str, Translation],
+    advance: Callable[[int], object],
+) -> xr.Dataset:
+    readout, totals = checked_readout(model), np.zeros((len(MEASURES), len(lenses), model.n_layers))
+    tokens = predicted = 0
+    for batch in residual_states(model, sequences):
+        totals += _sums(batch, readout, list(lenses.values()))
+        tokens, predicted = tokens + len(batch.final), predicted + int((batch.following >= 0).sum())
+        advance(len(batch.final))
+    if not tokens:
+        raise ValueError("There is no text to evaluate on. Give some.")
+    counts = (tokens, predicted or np.nan, tokens)
+    means = {name: (("lens", "state"), total / n) for name, total, n in zip(MEASURES, totals, counts, strict=True)}
+    coords = {"lens": np.array(list(lenses), dtype=object), "state": np.arange(model.n_layers)}
+    return xr.Dataset(means, coords, {"model_name": model.name, "tokens": tokens})
+
+
+def _sums(batch: States, readout: Readout, lenses: list[Translation]) -> np.ndarray:
+    """`[measure, lens, state]`. A state that a lens has no translator for is NaN."""
+    vectors = torch.cat([_translate(state, i, lens) for lens in lenses for i, state in enumerate(batch.states)])
+    copies = len(lenses) * len(batch.states)
+    rows = repeat(torch.arange(len(batch.final), device=vectors.device), "row -> (copy row)", copy=copies)
+    targets = rearrange(batch.following[rows], "row -> row 1")
+    read = reduce_vocabulary(vectors, readout, Query(1, targets, reference=Reference(readout, batch.final, rows)))
+    best = reduce_vocabulary(batch.final, readout, Query(1))["token"][rows]
+    surprise = torch.where(targets >= 0, -read["target_log_probability"], 0.0)
+    agrees = torch.where(read["token"] >= 0, (read["token"] == best).float(), torch.nan)
+    values = torch.stack([read["kl"], surprise[:, 0], agrees[:, 0]]).double()
+    return values.unflatten(1, (len(lenses), len(batch.states), -1)).sum(-1).cpu().numpy()
+
+
+def _translate(vectors: Tensor, state: int, lens: Translation) -> Tensor:
+    if lens is None:
+        return vectors
+    return translate_vectors(vectors, *lens[state]) if state in lens else torch.full_like(vectors, torch.nan)

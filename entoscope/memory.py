@@ -1,0 +1,27 @@
+"""How much memory is free, and giving it back."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+import psutil
+from rich import filesize
+
+
+def available_memory() -> int:
+    """Free memory in bytes, within a container's limit if there is one."""
+    free = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+        return min(free, int(text) - psutil.Process().memory_info().rss)
+    return free
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what is freed, and over many arrays of differing sizes its heap creeps up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def in_bytes(count: float) -> str:
+    return filesize.decimal(int(count))

@@ -1,0 +1,1 @@
+"""`record`: what to keep, capturing it, and streaming it to a store."""

@@ -1,0 +1,39 @@
+"""The published translators, on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from entoscope.errors import first_line
+
+SPACE = "AlignmentResearch/tuned-lens"
+FIT = "Fit your own with `entoscope fit corpus.txt translators/ --model MODEL`, or fit_translators."
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*){0,2}", name))
+
+
+def hub_id(name: str) -> str:
+    """The space files OpenAI's models under their old names."""
+    return name.removeprefix("openai-community/")
+
+
+def download(name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    for file in ("config.json", "params.pt"):
+        where: dict[str, Any] = {"repo_id": SPACE, "filename": f"lens/{hub_id(name)}/{file}", "repo_type": "space"}
+        try:
+            held = try_to_load_from_cache(**where)
+            path = held if isinstance(held, str) else hf_hub_download(**where)
+        except errors.RemoteEntryNotFoundError as error:
+            raise ValueError(
+                f"No translators are published for {name!r}, and no folder has that name. {FIT}"
+            ) from error
+        except (OSError, errors.HfHubHTTPError) as error:
+            raise ValueError(
+                f"No folder is named {name!r}, and translators for it could not be fetched from the space {SPACE}: "
+                f"{first_line(error)} {FIT}"
+            ) from error
+    return Path(path).parent
