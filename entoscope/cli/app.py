@@ -1,0 +1,72 @@
+"""The list of commands, and how a mistake is reported."""
+
+import atexit
+import gc
+import io
+import os
+import re
+import sys
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import entoscope as es
+from entoscope.cli.fit import fit
+from entoscope.cli.info import info
+from entoscope.cli.lens import lens
+from entoscope.cli.record import record
+from entoscope.cli.run import run
+from entoscope.cli.tokens import tokens
+
+app = typer.Typer(
+    help="See what a transformer language model is thinking, in its own vocabulary.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"entoscope {es.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None: ...
+
+
+for command in (lens, record, info, run, tokens, fit):
+    app.command()(command)
+
+
+def _in_command_words(message: str) -> str:
+    """One printable line that names options where the library's message names arguments."""
+    message = re.sub(r"\b(overwrite|truncate)=True", r"--\1", message)
+    names = "top_k|batch_size|dtype|device|layer|head|neuron|position|generate|translators|max_tokens|window"
+    message = re.sub(rf"\b({names})=", lambda match: f"--{match[1].replace('_', '-')} ", message)
+    message = message.replace("sites=", "--site").replace("prepend_bos=False", "--no-prepend-bos")
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(message.split()))
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command. A user's mistake is one line on standard error."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    atexit.register(gc.freeze)  # or Python spends a third of a second on torch's objects as it exits
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has every token
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(arguments or ["--help"], prog_name="entoscope", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        message, status = f"{error.format_message().rstrip('.')}. See --help.", 2
+    except OSError as error:
+        message, status = f"{error.filename}: {error.strerror}." if error.filename else error.strerror or str(error), 1
+    except (ValueError, MemoryError) as error:
+        message, status = str(error), 1
+    print(f"entoscope: {_in_command_words(message)}", file=sys.stderr)
+    return status

@@ -1,0 +1,36 @@
+"""`entoscope fit`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import entoscope as es
+from entoscope.cli.options import Device, Model
+
+
+def fit(
+    corpus: Annotated[Path, Argument(help="A UTF-8 file of running text.")],
+    folder: Annotated[Path, Argument(help="Where to write the translators.")],
+    model: Model = "gpt2",
+    max_tokens: Annotated[int, Option(help="How many tokens to use: at least 16 times the model's width.")] = 160_000,
+    window: Annotated[int, Option(help="The tokens in a window.")] = 128,
+    seed: Annotated[int, Option(help="Decides which windows are drawn.")] = 0,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace translators that are in the folder.")] = False,
+    device: Device = None,
+) -> None:
+    """Fit a tuned lens, and show its held-out KL beside the logit lens's."""
+    from entoscope.translators.files import require_translator_folder
+
+    corpus.open().close()
+    require_translator_folder(folder)
+    if (folder / "params.pt").exists() and not overwrite:
+        raise FileExistsError(f"{folder} already holds translators. Choose another folder, or pass --overwrite.")
+    fitted = es.fit_translators(model, corpus, max_tokens=max_tokens, window=window, seed=seed, device=device)
+    es.save_translators(fitted, folder)
+    print(f"KL in nats on {fitted.attrs['held_out_tokens']:,} held-out tokens\n\nstate  logit lens  tuned lens")
+    for state, (logit, tuned) in enumerate(fitted["kl"].transpose("state", "lens").values):
+        print(f"{state:5}  {logit:10.3f}  {tuned:10.3f}")
+    print(
+        f"\nSaved in {folder}. Use them with: entoscope lens --lens tuned --translators {folder} --model {model} TEXT"
+    )

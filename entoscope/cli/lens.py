@@ -1,0 +1,96 @@
+"""`entoscope lens`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import entoscope as es
+from entoscope.cli.options import Bos, Device, Truncate, indices, parse_indices, refuse
+
+
+def lens(
+    prompt: Annotated[str | None, Argument(help="The text to run. Leave it out with --cache.")] = None,
+    model: Annotated[str | None, Option(help="A Hugging Face name or a local folder. [default: gpt2]")] = None,
+    cache: Annotated[str | None, Option(help="Read this store, with no model.")] = None,
+    prompt_index: Annotated[int | None, Option(help="Which of the store's prompts. [default: 0]")] = None,
+    lens: Annotated[
+        str, Option(help="logit, tuned, or parameter (which reads weights and takes no prompt).")
+    ] = "logit",
+    site: Annotated[str | None, Option(help="Where to read. [default: resid.post; mlp.post for weights]")] = None,
+    layer: Annotated[list[str] | None, indices("layers")] = None,
+    head: Annotated[list[str] | None, indices("heads")] = None,
+    neuron: Annotated[list[str] | None, indices("neurons, each read alone")] = None,
+    position: Annotated[list[str] | None, indices("positions")] = None,
+    translators: Annotated[str | None, Option(help="A folder or hub id, for the tuned lens.")] = None,
+    top_k: Annotated[int, Option(help="How many tokens each cell keeps.")] = 5,
+    target: Annotated[
+        list[str] | None, Option(help="Also follow this token, by its exact text. May be repeated.")
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Put the prompt through the chat template, as a user's turn.")] = False,
+    generate: Annotated[int, Option(help="Continue greedily for up to this many tokens, and read those too.")] = 0,
+    html: Annotated[Path | None, Option(help="Also write the grid as a page.")] = None,
+    csv: Annotated[Path | None, Option(help="Also write the top tokens as CSV.")] = None,
+    prepend_bos: Bos = None,
+    truncate: Truncate = False,
+    device: Device = None,
+) -> None:
+    """Show what a model predicts at every layer and position."""
+    from entoscope.errors import require_count
+    from entoscope.files import write_text
+    from entoscope.sites import find_site, require_readable
+
+    require_count("top_k", top_k)
+    method = lens.lower().replace("-", "_").removesuffix("_lens") + "_lens"
+    if method not in ("logit_lens", "tuned_lens", "parameter_lens"):
+        raise ValueError(f"--lens {lens!r} is unknown. Use logit, tuned or parameter.")
+    reads_weights = method == "parameter_lens"
+    site = site or ("mlp.post" if reads_weights else "resid.post")
+    require_readable(find_site(site), method)
+    axes = {"layer": layer, "head": head, "neuron": neuron, "position": position}
+    chosen: dict[str, Any] = {axis: parse_indices(axis, texts) for axis, texts in axes.items() if texts}
+    running: dict[str, Any] = {"a prompt": prompt, "--prepend-bos": prepend_bos, "--truncate": truncate or None}
+    running |= {"--chat": chat or None, "--generate": generate or None}
+    if method != "tuned_lens":
+        refuse({"--translators": translators}, "Only --lens tuned translates")
+    if reads_weights:
+        refuse(running | {"--position": position, "--prompt-index": prompt_index}, "The parameter lens reads weights")
+
+    if cache is not None:
+        refuse(running | {"--model": model}, "--cache reads a run that is already recorded")
+        source = es.open_cache(cache)
+    elif prompt is None and not reads_weights:
+        raise ValueError("There is nothing to read. Give a prompt, or a store with --cache.")
+    elif prompt and os.path.isfile(f"{prompt}/zarr.json"):  # noqa: PTH113 - a prompt need not be a valid path
+        raise ValueError(f"{prompt!r} is a store, and would be read as a few words. Write --cache {prompt}.")
+    else:
+        refuse({"--prompt-index": prompt_index}, "There is no --cache to choose a prompt from")
+        kept: dict[str, Any] = {axis: chosen.get(axis) for axis in ("layer", "position")} | {"generate": generate}
+        text = [{"role": "user", "content": prompt}] if chat else prompt
+        source = es.record(
+            model or "gpt2", text, site, prepend_bos=prepend_bos, truncate=truncate, device=device, **kept
+        )
+
+    options: dict[str, Any] = {
+        "top_k": top_k,
+        "targets": target or None,
+        "device": device,
+        "sum_over": () if neuron else None,
+    }
+    if reads_weights:
+        x = es.weights(source, site, **chosen)
+    else:
+        x = es.activations(source, site, prompt=prompt_index or 0, per_query_head=True, **chosen)
+    result = getattr(es, method)(x, source, **options, **({"translators": translators} if translators else {}))
+
+    from rich.console import Console
+
+    from entoscope.configs.table import csv_text, result_table
+    from entoscope.plots.terminal import print_lens
+
+    if html:
+        es.save_html(es.plot_lens(result), html)
+    if csv:
+        write_text(csv, csv_text(result_table(result)))
+    print_lens(result, Console())

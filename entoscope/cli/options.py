@@ -1,0 +1,35 @@
+"""Options that several commands share."""
+
+import re
+from typing import Annotated, Any
+
+from typer import Option
+
+Model = Annotated[str, Option(help="A Hugging Face name or a local folder.")]
+Device = Annotated[str | None, Option(help="Where to compute. By default CUDA if there is one.")]
+Bos = Annotated[
+    bool | None, Option("--prepend-bos/--no-prepend-bos", help="Start with a BOS token. By default as the model does.")
+]
+Truncate = Annotated[bool, Option("--truncate", help="Keep the start of a prompt that is longer than the context.")]
+
+
+def indices(what: str) -> Any:
+    return Option(metavar="INDICES", help=f"Only these {what}: 3, -1, 0,5 or 2..6. May be repeated.")
+
+
+def parse_indices(name: str, texts: list[str] | None) -> list[int] | None:
+    indices: list[int] = []
+    for part in ",".join(texts).split(",") if texts else ():
+        match = re.fullmatch(r"\s*(-?\d{1,6})(?:\.\.(-?\d{1,6}))?\s*", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError(
+                f"--{name} {part!r} is not an index. Write 3, -1, a list such as 0,5, or a rising range of one sign: "
+                "2..6, -3..-1."
+            )
+        indices += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return list(dict.fromkeys(indices)) or None
+
+
+def refuse(options: dict[str, Any], cause: str) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise ValueError(f"{cause}, so {given[0]} has no effect. Leave it out.")

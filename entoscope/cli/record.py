@@ -1,0 +1,51 @@
+"""`entoscope record`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import entoscope as es
+from entoscope.cli.options import Bos, Device, Model, Truncate, indices, parse_indices
+
+
+def record(
+    prompts: Annotated[Path, Argument(help="A UTF-8 file with one prompt a line, or JSON Lines (.jsonl).")],
+    store: Annotated[str, Argument(help="The zarr path or URL to write.")],
+    model: Model = "gpt2",
+    site: Annotated[list[str] | None, Option(help="What to keep. May be repeated. [default: resid.post]")] = None,
+    layer: Annotated[list[str] | None, indices("layers")] = None,
+    position: Annotated[list[str] | None, indices("positions")] = None,
+    dtype: Annotated[str, Option(help="float32, or float16 for half the size.")] = "float32",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the store, once the new one is whole.")] = False,
+    batch_size: Annotated[int | None, Option(help="The most prompts in a forward pass.")] = None,
+    prepend_bos: Bos = None,
+    truncate: Truncate = False,
+    generate: Annotated[int, Option(help="Continue each prompt greedily for up to this many tokens.")] = 0,
+    device: Device = None,
+) -> None:
+    """Record a file of prompts into a store. Run it again to resume."""
+    from entoscope.text.files import read_prompts
+
+    if prompts.is_dir():
+        raise ValueError(f"{prompts} is a folder, not a file of prompts. Give the prompts first, then the store.")
+    texts = list(read_prompts(prompts))  # so that a faulty file is reported before the model loads
+    if not texts:
+        raise ValueError(f"{prompts} holds no prompts. Write one on each line.")
+    cache = es.record(
+        model,
+        texts,
+        site,
+        layer=parse_indices("layer", layer),
+        position=parse_indices("position", position),
+        store=store,
+        overwrite=overwrite,
+        prepend_bos=prepend_bos,
+        truncate=truncate,
+        generate=generate,
+        batch_size=batch_size,
+        dtype=dtype,
+        device=device,
+    )
+    sizes = cache["tokens"].sizes
+    print(f"{store} holds {sizes['prompt_index']:,} prompts, {sizes['token_index']:,} tokens.")
