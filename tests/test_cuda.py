@@ -7,7 +7,7 @@ import xarray as xr
 
 import entoscope as es
 from entoscope.kernels import readout
-from entoscope.lenses import loop
+from entoscope.lenses.engine import loop
 from entoscope.translators.files import translator_dataset
 from tests import tiny
 from tests.oracle import Oracle, assert_close

@@ -4,7 +4,7 @@ import xarray as xr
 
 import entoscope as es
 from entoscope.kernels.readout import Readout
-from entoscope.lenses import loop
+from entoscope.lenses.engine import loop
 from tests import tiny
 from tests.oracle import Oracle, assert_close, assert_reads_as
 

@@ -7,7 +7,7 @@ import xarray as xr
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import entoscope as es
-from entoscope.lenses import loop
+from entoscope.lenses.engine import loop
 from tests import hub, tiny
 from tests.oracle import Oracle, assert_close, assert_reads_as
 
