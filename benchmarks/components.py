@@ -32,8 +32,8 @@ def heads(setting: Setting) -> None:
     )
     short = setting.tokens(1, 15)
 
-    def ours() -> object:
-        cache = es.record(bridge, short, "attn.z", position=-1)
+    def ours(model: object = setting.model) -> object:
+        cache = es.record(model, short, "attn.z", position=-1)
         return es.logit_lens(es.activations(cache, "attn.z"), cache).probability
 
     def writes() -> torch.Tensor:
@@ -41,7 +41,13 @@ def heads(setting: Setting) -> None:
         return torch.stack([(z[:, None] @ block.attn.W_O)[:, 0] for z, block in zip(last, bridge.blocks, strict=True)])
 
     count = len(setting.layers) * bridge.cfg.n_heads
-    race(f"{count} heads at the last of 15 positions, from the loaded model", ours, setting.peer_readouts(writes))
+    race(f"{count} heads at the last of 15 positions, from `load`'s model", ours, setting.peer_readouts(writes))
+    race("the same, from a bridge", lambda: ours(bridge), setting.peer_readouts(writes))
+    rows, depth = writes().flatten(0, 1), len(setting.layers)
+    times = medians([ours, lambda: (bridge(short, stop_at_layer=depth), linear(rows, bridge.W_U.T))], 15)
+    row(
+        "`load`'s, against the bare forward pass plus product", *map(show, times), f"{times[0] / times[1] - 1:+.0%}", ""
+    )
 
 
 def neurons(setting: Setting) -> None:

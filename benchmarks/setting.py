@@ -10,6 +10,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.tools.analysis import logit_lens, logit_readout
 
+import entoscope as es
 from benchmarks.harness import Work
 
 CHUNK_SIZES = (64, 256, 1024)
@@ -23,6 +24,10 @@ class Setting:
     @functools.cached_property
     def bridge(self) -> TransformerBridge:
         return TransformerBridge.boot_transformers(self.name, device="cpu").eval()
+
+    @functools.cached_property
+    def model(self) -> es.Model:
+        return es.load(self.name, device="cpu")
 
     @functools.cached_property
     def ids(self) -> Tensor:

@@ -12,7 +12,7 @@ from benchmarks import harness
 from benchmarks.harness import Work, agree, header, medians, peak_megabytes, race, row, seconds, show
 from benchmarks.setting import Setting
 from entoscope.kernels.product import linear
-from entoscope.model.fingerprint import state_of
+from entoscope.model.forms import as_model
 
 OUR_PROCESS = """
 import sys, entoscope as es
@@ -37,21 +37,21 @@ def read(cache: object, **selection: object) -> Work:
 def main(setting: Setting) -> None:
     bridge, depth = setting.bridge, len(setting.layers)
 
-    def lens(tokens: torch.Tensor) -> Work:
-        return lambda: read(es.record(bridge, tokens))()
+    def lens(tokens: torch.Tensor, model: object = bridge) -> Work:
+        return lambda: read(es.record(model, tokens))()
 
     long, short = setting.tokens(1, 256), setting.tokens(1, 6)
     harness.race_header("Logit lens")
     first = seconds(lens(short)), seconds(setting.peer_lenses(short)[0])
-    row("first call on a loaded model, 6 tokens", *map(show, first), f"{first[1] / first[0]:.1f}x", "")
-    race(f"6 tokens x {depth} layers, from the loaded model", lens(short), setting.peer_lenses(short))
-    race("the same, from a model's name", lambda: read(es.record(setting.name, short))(), setting.peer_lenses(short))
-    race(f"256 tokens x {depth} layers, from the loaded model", lens(long), setting.peer_lenses(long))
+    row("first call on a bridge, 6 tokens", *map(show, first), f"{first[1] / first[0]:.1f}x", "")
+    race(f"6 tokens x {depth} layers, from `load`'s model", lens(short, setting.model), setting.peer_lenses(short))
+    race("the same, from a bridge", lens(short), setting.peer_lenses(short))
+    race(f"256 tokens x {depth} layers, from a bridge", lens(long), setting.peer_lenses(long))
     cache, states = es.record(bridge, long), setting.peer_activations(long, "hook_resid_post")
     race(f"{256 * depth:,} recorded rows", read(cache), setting.peer_readouts(lambda: states))
     for tokens in (short, long):
         new_processes(setting, tokens)
-    short_prompt(setting, short, lens(short))
+    short_prompt(setting, short, lens(short, setting.model))
     rates(setting, cache, states.flatten(0, 2))
     scaling(setting)
 
@@ -77,10 +77,10 @@ def new_processes(setting: Setting, tokens: torch.Tensor) -> None:
 def short_prompt(setting: Setting, tokens: torch.Tensor, whole: Work) -> None:
     bridge, rows = setting.bridge, setting.peer_activations(tokens, "hook_resid_post").flatten(0, 2)
     works = {
-        "entoscope's whole call, on the loaded model": whole,
+        "entoscope's whole call, on `load`'s model": whole,
         "the bridge's bare forward pass, with no unembedding": lambda: bridge(tokens, stop_at_layer=len(bridge.blocks)),
         "the kernel's bare product": lambda: linear(rows, bridge.W_U.T),
-        "hashing the weights": lambda: state_of(bridge.original_model),
+        "seeing whether a bridge has changed": lambda: as_model(bridge),
     }
     header(f"Floors for {tokens.numel()} tokens", "work", "time")
     for name, time in zip(works, medians(list(works.values()), 25), strict=True):

@@ -27,6 +27,8 @@ from .lenses.stages import readout as readout
 from .lenses.stages import to_residual as to_residual
 from .lenses.stages import translate as translate
 from .lenses.stages import unembed as unembed
+from .model.interface import Model as Model
+from .model.loading import load as load
 from .model.tokenizing import tokenize as tokenize
 from .plots.attention import plot_attention as plot_attention
 from .plots.attribution import plot_attribution as plot_attribution

@@ -1,8 +1,35 @@
 """Checks on arguments, and the wording of errors."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
+
+_options: ContextVar[Mapping[str, str] | None] = ContextVar("options", default=None)
+
+
+@contextlib.contextmanager
+def spelled_as(options: Mapping[str, str]) -> Iterator[None]:
+    """Within this, errors call each of these arguments by its option on the command line."""
+    token = _options.set(options)
+    try:
+        yield
+    finally:
+        _options.reset(token)
+
+
+def argument(name: str, value: Any = ..., *, function: str = "") -> str:
+    """An argument as the caller would write it: `top_k=0` in Python, and `--top-k 0` in a command.
+
+    `function` is its name in Python, if that differs.
+    """
+    option = (_options.get() or {}).get(name)
+    if option is None:
+        return f"{function or name}={'' if value is ... else repr(value)}"
+    if value is False:
+        return option.replace("--", "--no-")
+    return option if value is ... or value is True else f"{option} {value}"
 
 
 def is_integer(value: Any) -> bool:
@@ -13,7 +40,7 @@ def require_count(name: str, value: Any, low: int = 1, high: int | None = None) 
     """`value` as an int from `low` to `high`."""
     if not is_integer(value) or value < low or (high is not None and value > high):
         allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name}={value!r} is out of range. Give a whole number {allowed}.")
+        raise ValueError(f"{argument(name, value)} is out of range. Give a whole number {allowed}.")
     return int(value)
 
 

@@ -2,6 +2,21 @@
 
 from typing import Literal, NamedTuple
 
+# What a model must be like to have a site.
+Trait = Literal["sequential", "summed", "wide embedding", "neurons", "gated"]
+
+
+class Identity(NamedTuple):
+    """An equation between sites, which a model must obey before a lens relies on it.
+
+    `sum`: the inputs add up to the output. `reads`: the output is the input through the site's weight. `writes`: the
+    input through the site's basis gives the outputs, before and after any norm.
+    """
+
+    kind: Literal["sum", "reads", "writes"]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
 
 class Site(NamedTuple):
     """One row of the table.
@@ -12,7 +27,8 @@ class Site(NamedTuple):
     """
 
     name: str
-    hook: str  # TransformerLens's name, after "blocks.{layer}."
+    title: str  # its member of ModelLayerLocation
+    sublayer: Literal["attn", "mlp"] | None = None
     axes: tuple[str, ...] = ("neuron",)  # after prompt, layer and position
     space: Literal["stream", "write", "match"] | None = "stream"
     weight: str | None = None  # the block's matrix that the parameter lens reads
@@ -21,40 +37,87 @@ class Site(NamedTuple):
     state_offset: int = 1  # its translator is that of state `layer + state_offset`
     layered: bool = True
     shared_heads: bool = False  # has fewer heads under grouped-query attention
+    scaled: bool = False  # includes the residual multiplier, which the model applies only later
+    attributed: bool = False  # can be a part in `attribute`, so a cache keeps what that needs with it
+    identity: Identity | None = None
+    needs: tuple[Trait, ...] = ()
 
     @property
     def weights_needed(self) -> list[str]:
         """The sites whose weights a cache of this site holds."""
         return list(dict.fromkeys(name for name in (self.weight and self.name, self.through) if name))
 
+    @property
+    def writes(self) -> bool:
+        """Whether its weight is its sublayer's output matrix."""
+        return self.through == self.name
+
+    @property
+    def checked_with(self) -> list[str]:
+        """The sites that take part in its check, itself first."""
+        others = (*self.identity.inputs, *self.identity.outputs) if self.identity else ()
+        return list(dict.fromkeys((self.name, *others)))
+
 
 _HEADS = ("head", "neuron")
+_STREAM = Identity("sum", ("resid.pre", "attn.out", "mlp.out"), ("resid.post",))
+_MIDDLE = Identity("sum", ("resid.pre", "attn.out"), ("resid.mid",))
+
+
+def _weighted(name: str, title: str, weight: str, through: str, space: Literal["write", "match"] = "write") -> Site:
+    """A row for heads or neurons."""
+    sublayer: Literal["attn", "mlp"] = "attn" if name.startswith("attn") else "mlp"
+    reads = Identity("reads", (f"{sublayer}.in",), (name,))
+    writes = Identity("writes", (name,), (f"{sublayer}.out_pre_norm", f"{sublayer}.out"))
+    return Site(
+        name,
+        title,
+        sublayer,
+        _HEADS if sublayer == "attn" else ("neuron",),
+        space,
+        weight,
+        through,
+        tuned="component" if space == "write" else None,
+        attributed=through == name,
+        identity=writes if through == name else reads,
+        needs=() if sublayer == "attn" else ("neurons",),
+    )
+
 
 SITES = {
     site.name: site
     for site in (
-        Site("embed", "hook_embed", tuned="component", state_offset=0, layered=False),
-        Site("resid.pre", "hook_resid_pre", tuned="state", state_offset=0),
-        Site("resid.mid", "hook_resid_mid", tuned="state"),
-        Site("resid.post", "hook_resid_post", tuned="state"),
-        Site("attn.in", "attn.hook_in"),
-        Site("attn.q", "attn.hook_q", _HEADS, "match", "W_Q", "attn.k"),
-        Site("attn.k", "attn.hook_k", _HEADS, "match", "W_K", "attn.q", shared_heads=True),
-        Site("attn.v", "attn.hook_v", _HEADS, "write", "W_V", "attn.z", "component", shared_heads=True),
-        Site("attn.pattern", "attn.hook_pattern", ("head", "key_position"), None),
-        Site("attn.z", "attn.hook_z", _HEADS, "write", "W_O", "attn.z", "component"),
-        Site("attn.out_pre_norm", "attn.o.hook_out"),
-        Site("attn.out", "hook_attn_out", tuned="component"),
-        Site("mlp.in", "mlp.hook_in"),
-        Site("mlp.pre", "mlp.hook_pre", space="write", weight="W_gate", through="mlp.post", tuned="component"),
         Site(
-            "mlp.pre_linear", "mlp.hook_pre_linear", space="write", weight="W_in", through="mlp.post", tuned="component"
+            "embed",
+            "EMBEDDING",
+            tuned="component",
+            state_offset=0,
+            layered=False,
+            attributed=True,
+            needs=("wide embedding",),
         ),
-        Site("mlp.post", "mlp.hook_post", space="write", weight="W_out", through="mlp.post", tuned="component"),
-        Site("mlp.out_pre_norm", "mlp.out.hook_out"),
-        Site("mlp.out", "hook_mlp_out", tuned="component"),
+        Site("resid.pre", "RESIDUAL_PRE", tuned="state", state_offset=0),
+        Site("resid.mid", "RESIDUAL_MID", tuned="state", identity=_MIDDLE, needs=("sequential", "summed")),
+        Site("resid.post", "RESIDUAL_POST", tuned="state"),
+        Site("attn.in", "ATTENTION_IN", "attn"),
+        _weighted("attn.q", "ATTENTION_Q", "W_Q", "attn.k", "match"),
+        _weighted("attn.k", "ATTENTION_K", "W_K", "attn.q", "match")._replace(shared_heads=True),
+        _weighted("attn.v", "ATTENTION_V", "W_V", "attn.z")._replace(shared_heads=True),
+        Site("attn.pattern", "ATTENTION_PATTERN", "attn", ("head", "key_position"), None),
+        _weighted("attn.z", "ATTENTION_Z", "W_O", "attn.z"),
+        Site("attn.out_pre_norm", "ATTENTION_OUT_PRE_NORM", "attn", scaled=True),
+        Site("attn.out", "ATTENTION_OUT", "attn", tuned="component", identity=_STREAM, needs=("summed",)),
+        Site("mlp.in", "MLP_IN", "mlp"),
+        _weighted("mlp.pre", "MLP_PRE", "W_gate", "mlp.post"),
+        _weighted("mlp.pre_linear", "MLP_PRE_LINEAR", "W_in", "mlp.post")._replace(needs=("neurons", "gated")),
+        _weighted("mlp.post", "MLP_POST", "W_out", "mlp.post"),
+        Site("mlp.out_pre_norm", "MLP_OUT_PRE_NORM", "mlp", scaled=True),
+        Site("mlp.out", "MLP_OUT", "mlp", tuned="component", attributed=True, identity=_STREAM, needs=("summed",)),
     )
 }
+# The site through which each sublayer writes; and the stream, as it enters and leaves a block.
+WRITERS = {site.sublayer: site for site in SITES.values() if site.writes}
+BLOCK_INPUT, BLOCK_OUTPUT = SITES["resid.pre"], SITES["resid.post"]
 
 
 def find_site(name: str) -> Site:

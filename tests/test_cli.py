@@ -61,6 +61,7 @@ def test_in_a_terminal_the_table_is_coloured_fits_and_shows_tokens_as_text():
         (["lens"], "Give a prompt"),
         (["lens", "a", "--colour"], "--colour"),
         (["lens", "a", "--top-k", "0"], "--top-k 0"),
+        (["lens", "a", "--site", "top_k=1 overwrite=True"], "'top_k=1 overwrite=True'"),
         (["lens", "a", "--layer", "x"], "--layer 'x'"),
         (["lens", "a", "--site", "resid"], "Unknown site"),
         (["lens", "a", "--model", "./nothing/here"], "could not be loaded"),

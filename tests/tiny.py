@@ -95,3 +95,21 @@ def tokenizer():
 def prompts(*lengths, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(2, VOCAB, (length,), generator=generator).tolist() for length in lengths]
+
+
+def with_lora(model, targets, scale=0.1, name="default", **options):
+    """A PeftModel whose adapter changes something."""
+    import peft
+
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, **options), name).eval()
+    generator = torch.Generator().manual_seed(1)
+    for key, parameter in adapted.named_parameters():
+        if "lora_" in key or "modules_to_save" in key:
+            parameter.data += scale * torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
+    return adapted
+
+
+def bridged(model):
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    return build_bridge_from_module(model, type(model).__name__, hf_config=model.config)

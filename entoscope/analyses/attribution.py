@@ -8,14 +8,16 @@ from einops import rearrange, reduce
 from torch import Tensor
 
 from entoscope.cache import layout
+from entoscope.cache.bases import basis_of
 from entoscope.cache.layout import Tokens
 from entoscope.cache.select import select_rows
 from entoscope.cache.selectors import Position
 from entoscope.cache.views import read_rows
-from entoscope.kernels.attribution import Sublayer, dot, neuron_shares, through_norm
+from entoscope.kernels.attribution import dot, neuron_shares, through_norm
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.norms import build_norm
 from entoscope.lenses.report import Targets, as_list, row_tokens
+from entoscope.sites import SITES, Site
 from entoscope.store.reading import plain
 from entoscope.text.labels import data_array
 
@@ -98,7 +100,7 @@ def _split(
     readout, unembedding = cache["readout"], layout.token_matrix(cache, "unembedding")
     arrays = layout.readout_arrays(cache)
 
-    def difference(table: np.ndarray) -> Tensor:
+    def difference(table: layout.Table) -> Tensor:
         first, *second = (to_tensor(table[ids]) for ids in tokens)
         return (first - second[0] if second else first) * readout.attrs["logit_scale"]
 
@@ -111,28 +113,20 @@ def _split(
     total = dot(norm(final) if norm else final, asked) + bias
     direction, from_norm = through_norm(asked, norm, final)
     bias = bias + from_norm
-    shares: dict[str, list[Tensor]] = {"attn.z": [], mlp_site: []}
+    shares: dict[Site, list[Tensor]] = {SITES["attn.z"]: [], SITES[mlp_site]: []}
     for layer in range(cache.attrs["n_layers"]):
         for site, found in shares.items():
-            x = read(f"activations/{site}/activation", layer=np.array([layer]))[0]
-            sublayer = _sublayer(cache, site, layer)
-            if site == "mlp.out":
-                from_bias = dot(sublayer.bias * sublayer.multiplier, direction)
-                found.append(dot(x, direction) - from_bias)
-            else:
-                weight = to_tensor(layout.layer_slice(cache["weights"][site], "weight", layer))
-                if site == "mlp.post":  # one head
-                    x, weight = rearrange(x, "row neuron -> row 1 neuron"), rearrange(weight, "neuron d -> 1 neuron d")
-                each, from_bias = neuron_shares(direction, x, weight, sublayer)
-                kept = "head" if site == "attn.z" else "neuron" if neurons else ""
+            x = read(f"activations/{site.name}/activation", layer=np.array([layer]))[0]
+            if site.writes:
+                basis = basis_of(cache, site, layer)
+                each, from_bias = neuron_shares(direction, x.view(len(x), *basis.weight.shape[:2]), basis)
+                kept = "head" if "head" in site.axes else "neuron" if neurons else ""
                 found.append(reduce(each, f"row head neuron -> row {kept}", "sum"))
+            else:
+                own_bias = to_tensor(layout.layer_slice(cache["sublayers"][str(site.sublayer)], "bias", layer))
+                from_bias = dot(own_bias * cache.attrs["residual_multiplier"], direction)
+                found.append(dot(x, direction) - from_bias)
             bias = bias + from_bias
     attention, mlp = (rearrange(found, "layer row ... -> row layer ...") for found in shares.values())
     embedding = dot(read("states/initial"), direction)
     return {"total": total, "embedding": embedding, "attention": attention, "mlp": mlp, "bias": bias}
-
-
-def _sublayer(cache: xr.DataTree, site: str, layer: int) -> Sublayer:
-    node = cache["sublayers"][site.partition(".")[0]]
-    arrays = {str(name): layout.array(node, str(name))[layer] for name in node.variables if name != "layer"}
-    return Sublayer(to_tensor(arrays["bias"]), cache.attrs["residual_multiplier"], build_norm(arrays, node.attrs))

@@ -33,9 +33,11 @@ def search(
 
     dims = [dim for dim in w.dims if dim != "d_model"]
     # A layer at a time, so that a store is streamed.
-    parts = [w.variable.isel(layer=slice(i, i + 1)) for i in range(w.sizes.get("layer", 0))]
-    found = [product(np.moveaxis(part.values, w.dims.index("d_model"), -1)) for part in parts or [w.variable]]
-    scores = np.concatenate(found, axis=dims.index("layer")) if parts else found[0]
+    parts = (
+        (w.variable.isel(layer=slice(i, i + 1)) for i in range(w.sizes["layer"])) if "layer" in dims else [w.variable]
+    )
+    found = [product(np.moveaxis(part.values, w.dims.index("d_model"), -1)) for part in parts]
+    scores = np.concatenate(found, axis=dims.index("layer")) if "layer" in dims else found[0]
     best = np.argsort(-scores.ravel(), kind="stable")[:top_k]
     variables: dict[str, Any] = {
         name: ("top", w[name].variable.set_dims({dim: w.sizes[dim] for dim in dims}).values.flat[best])

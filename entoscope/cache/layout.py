@@ -11,8 +11,12 @@ import numpy as np
 import xarray as xr
 
 from entoscope.cache.selectors import locate
+from entoscope.cache.tensors import tensor_variable, tensors_of
+from entoscope.errors import argument
 from entoscope.sites import Site
 from entoscope.text.labels import Vocabulary, vocabulary_from_json
+
+Table = Any  # a read-only array, or a model's own tensor in its own dtype; `to_tensor` takes both
 
 _READOUT_DIMS = {
     "unembedding": ("vocab", "d_model"),
@@ -41,6 +45,9 @@ class Tokens:
         variables = {name: ("token_index", values) for name, values in per_token.items()}
         return xr.Dataset(variables | {"length": ("prompt_index", self.lengths)})  # so that `cache.sel(prompt=)` fails
 
+    def of_prompt(self, prompt: int) -> np.ndarray:
+        return self.ids[self.starts[prompt] : self.starts[prompt + 1]]
+
     def index(self, prompts: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """The place in `ids` of each position of each prompt; -1 where the position is -1."""
         return np.where(positions < 0, -1, self.starts[prompts] + positions)
@@ -62,8 +69,12 @@ def axis_sizes(site: Site, shape: Sequence[int]) -> dict[str, int]:
     return dict(zip(site.axes, map(int, shape), strict=False))
 
 
-def readout_node(arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> xr.Dataset:
-    return xr.Dataset({name: (_READOUT_DIMS[name], values) for name, values in arrays.items()}, attrs=settings)
+def readout_node(arrays: Mapping[str, Table], settings: Mapping[str, Any]) -> xr.Dataset:
+    variables = {
+        name: (xr.Variable if isinstance(values, np.ndarray) else tensor_variable)(_READOUT_DIMS[name], values)
+        for name, values in arrays.items()
+    }
+    return xr.Dataset(variables, attrs=settings)
 
 
 def vocabulary_node(tokenizer_json: bytes | None = None, labels: Sequence[str] | None = None) -> xr.Dataset:
@@ -89,25 +100,32 @@ def vocab_size(cache: xr.DataTree) -> int:
     return cache["readout"].sizes["vocab"]
 
 
-def readout_arrays(cache: xr.DataTree) -> dict[str, np.ndarray]:
+def readout_arrays(cache: xr.DataTree) -> dict[str, Table]:
     """What reading a state takes, which leaves out the embedding."""
     node = cache["readout"]
-    return {str(name): array(node, str(name)) for name in node.variables if name != "embedding"}
+    return {str(name): _table(node, str(name)) for name in node.variables if name != "embedding"}
 
 
-def token_matrix(cache: xr.DataTree, projection: str) -> np.ndarray:
+def token_matrix(cache: xr.DataTree, projection: str) -> Table:
     """The "embedding" or the "unembedding", over `[vocab, d_model]`. Tied ones are kept once."""
     node = cache["readout"]
     if projection not in ("unembedding", "embedding"):
         raise ValueError(f"projection={projection!r} is unknown. Use 'unembedding' or 'embedding'.")
     if projection == "embedding" and not node.attrs.get("has_embedding", True):
         raise ValueError("This reading needs the embedding, which this cache lacks. Give cache_from_arrays embedding=.")
-    return array(node, projection if projection in node.variables else "unembedding")
+    return _table(node, projection if projection in node.variables else "unembedding")
 
 
-def layer_slice(node: Any, name: str, layer: int) -> np.ndarray:
+def _table(node: Any, name: str) -> Table:
+    tensor = tensors_of(node.variables[name])
+    return array(node, name) if tensor is None else tensor
+
+
+def layer_slice(node: Any, name: str, layer: int) -> Table:
     """One layer of a variable, by its label."""
-    return node.variables[name][int(locate("layer", np.array(layer), node.variables["layer"].values))].values
+    variable, place = node.variables[name], int(locate("layer", np.array(layer), node.variables["layer"].values))
+    tensors = tensors_of(variable)
+    return variable[place].values if tensors is None else tensors[place]
 
 
 def array(node: Any, name: str) -> np.ndarray:
@@ -125,7 +143,7 @@ def recorded(cache: xr.DataTree, kind: str) -> list[str]:
 def site_node(cache: xr.DataTree, kind: str, site: str) -> Any:
     if site not in recorded(cache, kind):
         held = ", ".join(recorded(cache, kind)) or "no site"
-        remedy = f"Record again with {site!r} in sites=."
+        remedy = f"Record again with {site!r} in {argument('sites')}."
         remedy = f"Give cache_from_arrays {site!r} in {kind}=." if cache.attrs.get("from_arrays") else remedy
         raise ValueError(f"This cache has no {kind} for {site!r}: it has those of {held}. {remedy}")
     node = cache[kind].children[site]

@@ -10,11 +10,11 @@ from entoscope.cache.layout import Tokens
 from entoscope.cache.origins import marked, site_attrs
 from entoscope.cache.selectors import Position, Selector
 from entoscope.cache.views import PaddedView, PatternView
-from entoscope.errors import summarise
+from entoscope.errors import argument, summarise
+from entoscope.internals.of_xarray import text_variable
 from entoscope.sites import Site, find_site, require_readable
 from entoscope.store.reading import CacheHandle, chunk_like, plain
 from entoscope.text.labels import data_array
-from entoscope.text.labels import variable as label_variable
 
 _LOAD_UP_TO = 2**26  # bytes; a larger selection of a cache in memory stays a view, so that it is not held twice
 
@@ -130,7 +130,7 @@ def select_rows(
         kept = summarise(cache.attrs.get("positions") or cache.attrs["prompt_positions"])
         raise ValueError(
             f"Position {summarise(np.unique(coords['position'].values))} was not recorded for every prompt: this cache "
-            f"has position {kept}. Select among those, or record again without position=."
+            f"has position {kept}. Select among those, or record again without {argument('position')}."
         )
     return coords, positions, np.where(index < 0, -1, tokens.offsets(pairs)[index])
 
@@ -157,7 +157,7 @@ def _token_coords(
     }
     if layout.has_token_ids(cache):
         coords["input_token"] = positions.copy(data=ids)
-        coords["input_str_token"] = label_variable(positions.dims, layout.vocabulary_of(cache).labels(ids))
+        coords["input_str_token"] = text_variable(positions.dims, layout.vocabulary_of(cache).labels(ids))
     if cache.attrs.get("generate"):
         coords["generated"] = positions.copy(data=(index >= 0) & tokens.generated[index])
     return coords, grid

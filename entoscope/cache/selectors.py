@@ -51,6 +51,9 @@ def locate(name: str, wanted: np.ndarray, held: np.ndarray, holder: str = "This 
 
 def find(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
     """Where each of `wanted` first lies in `held`, or -1."""
+    if np.size(wanted) * len(held) <= 4096 and len(held):  # pandas takes longer to set up than this takes
+        matches = np.asarray(wanted)[..., None] == held
+        return np.where(matches.any(-1), matches.argmax(-1), -1)
     unique, first = np.unique(held, return_index=True)
     places = pd.Index(unique).get_indexer(np.ravel(wanted))
     return np.where(places < 0, -1, first[places]).reshape(np.shape(wanted))

@@ -18,6 +18,10 @@ def describe_store(store: Store) -> str:
         "model": f"{attrs['model']} ({attrs['n_layers']} layers, width {attrs['d_model']}, {kind})",
         "revision": attrs["revision"] or "unknown",
     }
+    if attrs.get("branch", "main") not in ("", "main", attrs["revision"]):
+        facts["revision"] = f"{attrs['branch']} ({facts['revision']})"
+    if "hooks" in attrs:
+        facts["hooks"] = summarise(attrs["hooks"])
     if "tokens" in cache.children:
         sizes = cache["tokens"].sizes
         facts["prompts"] = f"{sizes['prompt_index']:,}, with {sizes['token_index']:,} tokens"

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from einops import rearrange
-from xarray.backends import BackendArray
-from xarray.core import indexing
 
+from entoscope.internals.of_xarray import LazyArray
 from entoscope.store.reading import CacheHandle
 
 
@@ -33,7 +32,7 @@ def read_rows(packed: xr.Variable, rows: np.ndarray, **others: np.ndarray) -> np
     return values
 
 
-class PaddedView(BackendArray):
+class PaddedView(LazyArray):
     """`(prompt, [layer], position, [head], neuron)` over a packed array."""
 
     dtype = np.dtype(np.float32)
@@ -47,20 +46,6 @@ class PaddedView(BackendArray):
 
     def _order(self, dims: Mapping[str, int]) -> tuple[str, ...]:
         return tuple(dim for dim in ("prompt", "layer", "position", "head", "neuron") if dim in dims)
-
-    def variable(self) -> xr.Variable:
-        lazy = indexing.MemoryCachedArray(indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(self)))
-        return xr.Variable(self.dims, lazy)
-
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
-        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._get)
-
-    def _get(self, key: tuple[Any, ...]) -> np.ndarray:
-        chosen = {dim: np.arange(size)[part] for dim, size, part in zip(self.dims, self.shape, key, strict=True)}
-        shape = [len(indices) for indices in chosen.values() if indices.ndim]
-        if not all(shape):
-            return np.empty(shape, self.dtype)
-        return self._read({dim: np.atleast_1d(indices) for dim, indices in chosen.items()}).reshape(shape)
 
     def _gather(self, rows: np.ndarray, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
         """`[layer, *rows.shape, ...]`, with one layer if the site has none."""
@@ -77,7 +62,7 @@ class PaddedView(BackendArray):
                 values[:, present] = read_rows(packed, rows.ravel()[present], **picks)
         return values.reshape(len(values), *rows.shape, *inner)
 
-    def _read(self, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
+    def read(self, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
         values = self._gather(self._rows[np.ix_(chosen["prompt"], chosen["position"])], chosen)
         return rearrange(values, "layer prompt position ... -> prompt layer position ...")
 
@@ -100,7 +85,7 @@ class PatternView(PaddedView):
     def _order(self, dims: Mapping[str, int]) -> tuple[str, ...]:
         return "prompt", "layer", "head", "position", "key_position"
 
-    def _read(self, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
+    def read(self, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
         cells, key = np.ix_(chosen["prompt"], chosen["position"]), chosen["key_position"]
         first, query = (rearrange(x[cells], "prompt query -> prompt query 1") for x in (self._rows, self._positions))
         length = rearrange(self._lengths[chosen["prompt"]], "prompt -> prompt 1 1")

@@ -1,10 +1,7 @@
 """The list of commands, and how a mistake is reported."""
 
-import atexit
-import gc
 import io
 import os
-import re
 import sys
 from typing import Annotated
 
@@ -18,6 +15,7 @@ from entoscope.cli.lens import lens
 from entoscope.cli.record import record
 from entoscope.cli.run import run
 from entoscope.cli.tokens import tokens
+from entoscope.errors import spelled_as
 
 app = typer.Typer(
     help="See what a transformer language model is thinking, in its own vocabulary.",
@@ -43,12 +41,14 @@ for command in (lens, record, info, run, tokens, fit):
     app.command()(command)
 
 
-def _in_command_words(message: str) -> str:
-    """One printable line that names options where the library's message names arguments."""
-    message = re.sub(r"\b(overwrite|truncate)=True", r"--\1", message)
-    names = "top_k|batch_size|dtype|device|layer|head|neuron|position|generate|translators|max_tokens|window"
-    message = re.sub(rf"\b({names})=", lambda match: f"--{match[1].replace('_', '-')} ", message)
-    message = message.replace("sites=", "--site").replace("prepend_bos=False", "--no-prepend-bos")
+def _option_names() -> dict[str, str]:
+    """The option that stands for each of the library's arguments."""
+    commands = typer.main.get_group(app).commands.values()
+    options = {p.name: p.opts[0] for command in commands for p in command.params if p.name and p.opts[0][0] == "-"}
+    return options | {"sites": "--site"}
+
+
+def _one_line(message: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(message.split()))
 
 
@@ -56,17 +56,17 @@ def main(arguments: list[str] | None = None) -> int:
     """Run a command. A user's mistake is one line on standard error."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    atexit.register(gc.freeze)  # or Python spends a third of a second on torch's objects as it exits
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has every token
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        return app(arguments or ["--help"], prog_name="entoscope", standalone_mode=False) or 0
+        with spelled_as(_option_names()):
+            return app(arguments or ["--help"], prog_name="entoscope", standalone_mode=False) or 0
     except typer.TyperException as error:
         message, status = f"{error.format_message().rstrip('.')}. See --help.", 2
     except OSError as error:
         message, status = f"{error.filename}: {error.strerror}." if error.filename else error.strerror or str(error), 1
     except (ValueError, MemoryError) as error:
         message, status = str(error), 1
-    print(f"entoscope: {_in_command_words(message)}", file=sys.stderr)
+    print(f"entoscope: {_one_line(message)}", file=sys.stderr)
     return status

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import entoscope as es
-from entoscope.cli.options import Device, Model
+from entoscope.cli.options import Device, Model, ModelDtype, Revision, checkpoint
 
 
 def fit(
@@ -17,6 +17,8 @@ def fit(
     window: Annotated[int, Option(help="The tokens in a window.")] = 128,
     seed: Annotated[int, Option(help="Decides which windows are drawn.")] = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace translators that are in the folder.")] = False,
+    revision: Revision = None,
+    model_dtype: ModelDtype = None,
     device: Device = None,
 ) -> None:
     """Fit a tuned lens, and show its held-out KL beside the logit lens's."""
@@ -26,11 +28,11 @@ def fit(
     require_translator_folder(folder)
     if (folder / "params.pt").exists() and not overwrite:
         raise FileExistsError(f"{folder} already holds translators. Choose another folder, or pass --overwrite.")
-    fitted = es.fit_translators(model, corpus, max_tokens=max_tokens, window=window, seed=seed, device=device)
+    source = checkpoint(model, revision, model_dtype)
+    fitted = es.fit_translators(source, corpus, max_tokens=max_tokens, window=window, seed=seed, device=device)
     es.save_translators(fitted, folder)
     print(f"KL in nats on {fitted.attrs['held_out_tokens']:,} held-out tokens\n\nstate  logit lens  tuned lens")
     for state, (logit, tuned) in enumerate(fitted["kl"].transpose("state", "lens").values):
         print(f"{state:5}  {logit:10.3f}  {tuned:10.3f}")
-    print(
-        f"\nSaved in {folder}. Use them with: entoscope lens --lens tuned --translators {folder} --model {model} TEXT"
-    )
+    same = f"--model {model}" + f" --revision {revision}" * bool(revision)
+    print(f"\nSaved in {folder}. Use them with: entoscope lens --lens tuned --translators {folder} {same} TEXT")

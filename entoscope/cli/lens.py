@@ -7,7 +7,17 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import entoscope as es
-from entoscope.cli.options import Bos, Device, Truncate, indices, parse_indices, refuse
+from entoscope.cli.options import (
+    Bos,
+    Device,
+    ModelDtype,
+    Revision,
+    Truncate,
+    checkpoint,
+    indices,
+    parse_indices,
+    refuse,
+)
 
 
 def lens(
@@ -34,6 +44,8 @@ def lens(
     csv: Annotated[Path | None, Option(help="Also write the top tokens as CSV.")] = None,
     prepend_bos: Bos = None,
     truncate: Truncate = False,
+    revision: Revision = None,
+    model_dtype: ModelDtype = None,
     device: Device = None,
 ) -> None:
     """Show what a model predicts at every layer and position."""
@@ -58,7 +70,10 @@ def lens(
         refuse(running | {"--position": position, "--prompt-index": prompt_index}, "The parameter lens reads weights")
 
     if cache is not None:
-        refuse(running | {"--model": model}, "--cache reads a run that is already recorded")
+        refuse(
+            running | {"--model": model, "--revision": revision, "--model-dtype": model_dtype},
+            "--cache reads a run that is already recorded",
+        )
         source = es.open_cache(cache)
     elif prompt is None and not reads_weights:
         raise ValueError("There is nothing to read. Give a prompt, or a store with --cache.")
@@ -69,7 +84,13 @@ def lens(
         kept: dict[str, Any] = {axis: chosen.get(axis) for axis in ("layer", "position")} | {"generate": generate}
         text = [{"role": "user", "content": prompt}] if chat else prompt
         source = es.record(
-            model or "gpt2", text, site, prepend_bos=prepend_bos, truncate=truncate, device=device, **kept
+            checkpoint(model, revision, model_dtype),
+            text,
+            site,
+            prepend_bos=prepend_bos,
+            truncate=truncate,
+            device=device,
+            **kept,
         )
 
     options: dict[str, Any] = {

@@ -6,11 +6,22 @@ from typing import Annotated, Any
 from typer import Option
 
 Model = Annotated[str, Option(help="A Hugging Face name or a local folder.")]
+Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
+ModelDtype = Annotated[
+    str | None, Option(help="float32, bfloat16, float16, or auto for the checkpoint's own. [default: float32]")
+]
 Device = Annotated[str | None, Option(help="Where to compute. By default CUDA if there is one.")]
 Bos = Annotated[
     bool | None, Option("--prepend-bos/--no-prepend-bos", help="Start with a BOS token. By default as the model does.")
 ]
 Truncate = Annotated[bool, Option("--truncate", help="Keep the start of a prompt that is longer than the context.")]
+
+
+def checkpoint(model: str | None, revision: str | None, model_dtype: str | None) -> Any:
+    """The model that the options name. It is loaded only once the rest of the command has been checked."""
+    from entoscope.model.loading import Checkpoint
+
+    return Checkpoint("gpt2" if model is None else model, revision, "float32" if model_dtype is None else model_dtype)
 
 
 def indices(what: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import entoscope as es
-from entoscope.cli.options import Bos, Device, Model, Truncate, indices, parse_indices
+from entoscope.cli.options import Bos, Device, Model, ModelDtype, Revision, Truncate, checkpoint, indices, parse_indices
 
 
 def record(
@@ -22,6 +22,8 @@ def record(
     prepend_bos: Bos = None,
     truncate: Truncate = False,
     generate: Annotated[int, Option(help="Continue each prompt greedily for up to this many tokens.")] = 0,
+    revision: Revision = None,
+    model_dtype: ModelDtype = None,
     device: Device = None,
 ) -> None:
     """Record a file of prompts into a store. Run it again to resume."""
@@ -33,7 +35,7 @@ def record(
     if not texts:
         raise ValueError(f"{prompts} holds no prompts. Write one on each line.")
     cache = es.record(
-        model,
+        checkpoint(model, revision, model_dtype),
         texts,
         site,
         layer=parse_indices("layer", layer),

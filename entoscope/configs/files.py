@@ -16,7 +16,8 @@ from entoscope.configs.values import tidy_keys
 from entoscope.hashing import digest
 from entoscope.translators.files import read_translators
 
-_INPUT_KEYS, _ORIGIN_KEYS = ("prompt", "prepend_bos"), ("model", "cache", "fingerprint", "translators_hash")
+_INPUT_KEYS = ("prompt", "prepend_bos")
+_ORIGIN_KEYS = ("model", "revision", "model_dtype", "cache", "fingerprint", "translators_hash")
 _CLASSES = (LensConfig, ModelLocatorConfig, TunedLensConfig, ParameterLensConfig)
 _KEYS = [*_INPUT_KEYS, *_ORIGIN_KEYS, *(field.name for kind in _CLASSES for field in dataclasses.fields(kind))]
 

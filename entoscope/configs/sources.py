@@ -1,5 +1,6 @@
 """The two things that a run can read from: a model, or a cache."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from entoscope.configs.config import LensInput
 from entoscope.configs.rows import Extent, Rows
 from entoscope.kernels.devices import Device
 from entoscope.lenses.inputs import require_ungrouped
+from entoscope.model.forms import as_model
 from entoscope.model.inputs import model_inputs
-from entoscope.model.live import live_model
 from entoscope.recording.record import record
 from entoscope.store.reading import plain
 from entoscope.text.labels import TokenizerVocabulary
@@ -21,10 +22,10 @@ from entoscope.text.prompts import with_bos
 
 class ModelSource:
     def __init__(self, model: Any, run: LensInput, tokenizer: Any, device: Device) -> None:
-        self._model, self._run, self._tokenizer = live_model(model, device), run, tokenizer
+        self._model, self._run, self._tokenizer = as_model(model, device), run, tokenizer
         live, site = self._model, run.config.site
         self.prompt, self.vocab, self.forward_passes = 0, live.vocab, int(run.prompt is not None)
-        self.origin = {"model": _absolute(live.name), "fingerprint": live.fingerprint}
+        self.origin = _model_origin(live.facts())
         layers = range(live.n_layers)
         live.require(site, layers)
         sizes = dict(zip(site.axes, live.site_shape(site, layers), strict=True), layer=live.n_layers)
@@ -33,7 +34,7 @@ class ModelSource:
             (self._ids,) = model_inputs(live, [run.prompt], encoder, prepend_bos=run.prepend_bos, truncate=False)
             sizes["position"] = len(self._ids)
         self.extents = {axis: Extent(sizes[axis], np.arange(sizes[axis])) for axis in run.config.axes}
-        _require_readable_heads(run, self.extents, live.describe()["n_heads"])
+        _require_readable_heads(run, self.extents, live.n_heads)
 
     def cache(self, rows: Rows, progress: bool | None) -> xr.DataTree:
         """Records just the layers and positions of `rows`."""
@@ -49,8 +50,9 @@ class CacheSource:
         self._cache = cache = plain(cache)
         self.prompt, self.vocab, self.forward_passes = 0, layout.vocab_size(cache), 0
         store = cache.attrs.get("opened_from")
-        self.origin = {"cache": store} if store else {"model": _absolute(cache.attrs["model"])}
-        self.origin["fingerprint"] = cache.attrs["fingerprint"]
+        self.origin = (
+            {"cache": store, "fingerprint": cache.attrs["fingerprint"]} if store else _model_origin(cache.attrs)
+        )
         node = layout.site_node(cache, "weights" if run.config.reads_weights else "activations", run.config.site.name)
         extents = {axis: Extent(node.sizes[axis], np.arange(node.sizes[axis])) for axis in run.config.site.axes}
         if run.config.site.layered:
@@ -72,8 +74,15 @@ def _require_readable_heads(run: LensInput, extents: dict[str, Extent], query_he
         require_ungrouped(run.config.site, extents["head"].size, query_heads)
 
 
-def _absolute(name: str) -> str:
-    return str(Path(name).resolve()) if Path(name).is_dir() else name
+def _model_origin(facts: Mapping[Any, Any]) -> dict[str, str]:
+    """What loads the model again. Nothing can bring back the caller's hooks, so no model has their fingerprint."""
+    name = facts["model"]
+    origin = {"model": str(Path(name).resolve()) if Path(name).is_dir() else name}
+    if facts.get("branch", "") not in ("", "main"):
+        origin["revision"] = facts["branch"]
+    if facts["model_dtype"] != "float32":
+        origin["model_dtype"] = facts["model_dtype"]
+    return origin | {"fingerprint": facts["fingerprint"] + "-hooked" * ("hooks" in facts)}
 
 
 def _find_prompt(cache: xr.DataTree, tokens: layout.Tokens, run: LensInput) -> int:

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, PlainValidator
 
 from entoscope.errors import is_integer
+from entoscope.sites import SITES
 
 STRICT = ConfigDict(extra="forbid")
 
@@ -27,27 +28,11 @@ class ModelAxis(_Name):
     POSITION = "position"
 
 
-class ModelLayerLocation(_Name):
-    """A site."""
-
-    EMBEDDING = "embed"
-    RESIDUAL_PRE = "resid.pre"
-    RESIDUAL_MID = "resid.mid"
-    RESIDUAL_POST = "resid.post"
-    ATTENTION_IN = "attn.in"
-    ATTENTION_Q = "attn.q"
-    ATTENTION_K = "attn.k"
-    ATTENTION_V = "attn.v"
-    ATTENTION_PATTERN = "attn.pattern"
-    ATTENTION_Z = "attn.z"
-    ATTENTION_OUT_PRE_NORM = "attn.out_pre_norm"
-    ATTENTION_OUT = "attn.out"
-    MLP_IN = "mlp.in"
-    MLP_PRE = "mlp.pre"
-    MLP_PRE_LINEAR = "mlp.pre_linear"
-    MLP_POST = "mlp.post"
-    MLP_OUT_PRE_NORM = "mlp.out_pre_norm"
-    MLP_OUT = "mlp.out"
+if TYPE_CHECKING:
+    ModelLayerLocation = Any  # a type checker cannot follow members that come from a table
+else:
+    ModelLayerLocation = _Name("ModelLayerLocation", {site.title: name for name, site in SITES.items()})
+    ModelLayerLocation.__doc__ = "A site."
 
 
 def tidy(value: Any) -> Any:

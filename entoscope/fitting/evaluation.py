@@ -13,11 +13,13 @@ from entoscope.errors import require_count
 from entoscope.fitting.states import States, model_windows, residual_states
 from entoscope.kernels.devices import Device, plain_arithmetic, to_tensor
 from entoscope.kernels.projections import translate_vectors
-from entoscope.kernels.readout import Readout, build_readout
+from entoscope.kernels.readout import Readout
 from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
+from entoscope.model.forms import as_model
 from entoscope.model.inputs import required_encoder
-from entoscope.model.live import LiveModel, live_model
+from entoscope.model.interface import Model
 from entoscope.progress import progress_bar
+from entoscope.sites import BLOCK_INPUT
 from entoscope.text.prompts import with_bos
 from entoscope.translators.lookup import Translators, translators_for
 
@@ -47,9 +49,9 @@ def evaluate_lenses(
     if not isinstance(translators, Mapping) or isinstance(translators, xr.Dataset) or "logit" in translators:
         raise ValueError("translators must map names other than 'logit' to translators, as in {'tuned': fitted}.")
     max_tokens = None if max_tokens is None else require_count("max_tokens", max_tokens)
-    live = live_model(model, device)
+    live = as_model(model, device)
     encoder = live.encoder(tokenizer)
-    facts = live.describe() | {"tokenizer": encoder.source.name_or_path if encoder else ""}
+    facts = live.facts() | {"tokenizer": encoder.source.name_or_path if encoder else ""}
     lenses = {name: _on_device(translators_for(source, facts), live) for name, source in translators.items()}
     bos = required_encoder(live, encoder)().bos if prepend_bos else None
     sequences = (
@@ -60,19 +62,19 @@ def evaluate_lenses(
         return measure(live, sequences, {"logit": None} | lenses, bar.update)
 
 
-def _on_device(translators: xr.Dataset, model: LiveModel) -> Translation:
+def _on_device(translators: xr.Dataset, model: Model) -> Translation:
     weight, bias = (to_tensor(translators[name].values, model.device) for name in ("weight", "bias"))
     return dict(zip(translators["state"].values.tolist(), zip(weight, bias, strict=True), strict=True))
 
 
-def checked_readout(model: LiveModel) -> Readout:
-    model.verify([], [])
-    return build_readout(*model.readout, model.device)
+def checked_readout(model: Model) -> Readout:
+    model.verify([BLOCK_INPUT], range(model.n_layers))
+    return model.readout()
 
 
 @plain_arithmetic()
 def measure(
-    model: LiveModel,
+    model: Model,
     sequences: Iterable[np.ndarray],
     lenses: Mapping[str, Translation],
     advance: Callable[[int], object],

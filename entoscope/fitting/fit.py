@@ -9,15 +9,15 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from entoscope.errors import require_count
+from entoscope.errors import argument, require_count
 from entoscope.fitting.evaluation import checked_readout, measure
 from entoscope.fitting.states import model_windows, residual_states
 from entoscope.kernels.devices import Device, plain_arithmetic, to_tensor
 from entoscope.kernels.readout import Readout
 from entoscope.kernels.refinement import Refiner
 from entoscope.kernels.regression import LeastSquares
-from entoscope.model.live import LiveModel, live_model
-from entoscope.model.parameters import width
+from entoscope.model.forms import as_model
+from entoscope.model.interface import Model
 from entoscope.progress import progress_bar
 from entoscope.text.encoder import Encoder
 from entoscope.text.prompts import with_bos
@@ -57,7 +57,7 @@ def fit_translators(
     max_tokens, seed = require_count("max_tokens", max_tokens), require_count("seed", seed, 0, 2**63 - 1)
     if not (isinstance(refine, int | float) and 0 <= refine <= 1):
         raise ValueError(f"refine={refine!r} is out of range. Give a fraction from 0 to 1.")
-    live = live_model(model, device)
+    live = as_model(model, device)
     training, held_out = _draw(live, texts, live.encoder(tokenizer), window, max_tokens, seed)
     again = training[: round(refine * len(training))]
     readout, sizes = checked_readout(live), [sum(map(len, part)) for part in (training, again, held_out)]
@@ -66,14 +66,16 @@ def fit_translators(
         maps, whiteners = _least_squares(live, training, readout, bar.update)
         candidates = {"least squares": maps}
         if again:
-            refiner = Refiner(maps, whiteners, readout, to_tensor(live.readout[0]["unembedding"], live.device), seed)
+            refiner = Refiner(
+                maps, whiteners, readout, to_tensor(live.readout_numbers()[0]["unembedding"], live.device), seed
+            )
             done = 0
             for batch in residual_states(live, again):
                 refiner.step(batch.states, batch.final, left=1 - done / sizes[1])
                 done += len(batch.final)
                 bar.update(len(batch.final))
             candidates["refined"] = refiner.maps
-        identity = torch.eye(width(live.bridge), dtype=torch.float32, device=live.device)
+        identity = torch.eye(live.d_model, dtype=torch.float32, device=live.device)
         lenses = {
             name: {i: (m[:, :-1] - identity, m[:, -1]) for i, m in enumerate(ms)} for name, ms in candidates.items()
         }
@@ -84,10 +86,11 @@ def fit_translators(
     for state, name in enumerate(best.values):
         if name in lenses:
             weight[state], bias[state] = (part.cpu().numpy() for part in lenses[name][state])
-    facts = live.describe()
+    facts = live.facts()
     attrs = {
         "base_model_name_or_path": live.name,
         "base_model_revision": facts["revision"],
+        "base_model_fingerprint": facts["fingerprint"],
         "num_hidden_layers": live.n_layers,
         "compatibility_mode": facts["compatibility_mode"],
         "tokens": sizes[0],
@@ -100,10 +103,10 @@ def fit_translators(
 
 
 def _draw(
-    model: LiveModel, texts: Any, encoder: Encoder | None, window: int, max_tokens: int, seed: int
+    model: Model, texts: Any, encoder: Encoder | None, window: int, max_tokens: int, seed: int
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Sequences to train on and to hold out, in random order."""
-    needed = max(16 * (width(model.bridge) + 1), 1024)
+    needed = max(16 * (model.d_model + 1), 1024)
     pool = list(model_windows(model, texts, encoder, window, _SAMPLED_FROM * max_tokens))
     drawn: list[np.ndarray] = []
     total = 0
@@ -115,7 +118,7 @@ def _draw(
         if (total := total + len(drawn[-1])) == max_tokens:
             break
     if total < needed or len(drawn) < 2:
-        remedy = f"Raise max_tokens={max_tokens}." if total == max_tokens else "Give more text."
+        remedy = f"Raise {argument('max_tokens', max_tokens)}." if total == max_tokens else "Give more text."
         raise ValueError(
             f"There are {total:,} tokens to fit on, and {model.name!r} needs at least {needed:,} (about "
             f"{needed * 4 // 1000 + 1} kB of English), in two sequences or more. {remedy}"
@@ -126,10 +129,10 @@ def _draw(
 
 
 def _least_squares(
-    model: LiveModel, sequences: list[np.ndarray], readout: Readout, advance: Callable[[int], object]
+    model: Model, sequences: list[np.ndarray], readout: Readout, advance: Callable[[int], object]
 ) -> tuple[Float[Tensor, "state d_out d_in"], Float[Tensor, "state d_in d_in"]]:
     """Regress the normalised final state, at the final state's usual size, on each state."""
-    sums, usual = LeastSquares(model.n_layers, width(model.bridge), model.device), None
+    sums, usual = LeastSquares(model.n_layers, model.d_model, model.device), None
     for batch in residual_states(model, sequences):
         target = batch.final
         if readout.norm:

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn import functional
 
 from entoscope.errors import require_count
-from entoscope.model.batching import batches, pad
-from entoscope.model.forward import Sink, run
+from entoscope.model.batching import batches
 from entoscope.model.inputs import checked_ids, required_encoder
-from entoscope.model.live import LiveModel
-from entoscope.model.parameters import width
+from entoscope.model.interface import Model
+from entoscope.model.taps import Batch, Tap
+from entoscope.sites import BLOCK_INPUT
 from entoscope.text.encoder import Encoder
 from entoscope.text.windows import windows
 
@@ -26,7 +27,7 @@ class States(NamedTuple):
 
 
 def model_windows(
-    model: LiveModel, texts: Any, encoder: Encoder | None, window: int, most_tokens: int | None
+    model: Model, texts: Any, encoder: Encoder | None, window: int, most_tokens: int | None
 ) -> Iterator[tuple[np.ndarray, bool]]:
     """`windows`, checked against the model. It stops reading at `most_tokens`."""
     window, left = min(require_count("window", window, 2), model.context), most_tokens
@@ -42,29 +43,27 @@ def model_windows(
             return
 
 
-def residual_states(model: LiveModel, sequences: Iterable[np.ndarray]) -> Iterator[States]:
+def residual_states(model: Model, sequences: Iterable[np.ndarray]) -> Iterator[States]:
     sequences = iter(sequences)
     while group := list(itertools.islice(sequences, 256)):
         for batch in batches(model, np.array([len(ids) for ids in group]), None, most_tokens=1024):
             yield _states(model, [group[i] for i in batch])
 
 
-def _states(model: LiveModel, sequences: list[np.ndarray]) -> States:
-    tokens, lengths = pad(sequences), torch.tensor([[len(ids)] for ids in sequences])
-    real = torch.arange(tokens.shape[1]) < lengths
-    shape = model.n_layers + 1, int(lengths.sum()), width(model.bridge)
-    kept = torch.empty(shape, dtype=torch.float32, device=model.device)
+def _states(model: Model, sequences: list[np.ndarray]) -> States:
+    batch = Batch.of(sequences)
+    real = torch.from_numpy(batch.positions >= 0)
+    kept = torch.empty((model.n_layers, int(real.sum()), model.d_model), dtype=torch.float32, device=model.device)
 
-    def sink(place: Tensor) -> Sink:
-        def keep(value: Tensor) -> None:
-            place.copy_(value[real.to(value.device)])
+    def tap(layer: int) -> Tap:
+        def keep(value: Tensor, batch: Batch) -> None:
+            kept[layer] = value[real.to(value.device)]
 
-        return keep
+        return Tap(BLOCK_INPUT, layer, keep)
 
-    places = [*(("resid.pre", layer) for layer in range(model.n_layers)), ("resid.post", model.n_layers - 1)]
-    with model.running():
-        run(model.bridge, tokens, list(zip(places, map(sink, kept), strict=True)), logits=False)
-    if not kept.sum().isfinite():
+    final = model.run(batch, list(map(tap, range(model.n_layers))))
+    final = final[real.to(final.device)].to(model.device, torch.float32)
+    if not (kept.sum() + final.sum()).isfinite():
         raise ValueError(f"{model.name!r} computed a state that is not finite. Load it in float32 or bfloat16.")
-    following = tokens.roll(-1, 1).masked_fill(torch.arange(tokens.shape[1]) + 1 >= lengths, -1)
-    return States(kept[:-1], kept[-1], following[real].to(model.device))
+    following = batch.tokens.roll(-1, 1).masked_fill(~functional.pad(real[:, 1:], (0, 1)), -1)
+    return States(kept, final, following[real].to(model.device))

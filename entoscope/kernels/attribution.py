@@ -1,23 +1,13 @@
 """Splitting a product with the residual stream among the parts that were added to it."""
 
-from typing import NamedTuple
-
 import torch
 from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from entoscope.kernels.basis import Basis
 from entoscope.kernels.norms import Norm
 from entoscope.kernels.product import linear
-from entoscope.kernels.projections import total_write
-
-
-class Sublayer(NamedTuple):
-    """It adds `norm(multiplier * (writes + bias))` to the stream; most have no norm and a multiplier of 1."""
-
-    bias: Float[Tensor, " d_model"]
-    multiplier: float
-    norm: Norm | None
 
 
 def dot(a: Float[Tensor, "*row d_model"], b: Float[Tensor, "row d_model"]) -> Float[Tensor, " row"]:
@@ -34,16 +24,12 @@ def through_norm(
 
 
 def neuron_shares(
-    direction: Float[Tensor, "row d_model"],
-    x: Float[Tensor, "row head neuron"],
-    weight: Float[Tensor, "head neuron d_model"],
-    sublayer: Sublayer,
+    direction: Float[Tensor, "row d_model"], x: Float[Tensor, "row head neuron"], basis: Basis
 ) -> tuple[Float[Tensor, "row head neuron"], Float[Tensor, " row"]]:
     """What each neuron, and the sublayer's biases, add along `direction`."""
-    from_norm: Tensor | float = 0.0
-    if sublayer.norm:
-        output = rearrange(total_write(x, weight), "row 1 1 d_model -> row d_model") + sublayer.bias
-        direction, from_norm = through_norm(direction, sublayer.norm, output * sublayer.multiplier)
-    direction = direction * sublayer.multiplier
-    each = linear(direction, rearrange(weight, "head neuron d_model -> (head neuron) d_model"))
-    return x * each.view_as(x), dot(sublayer.bias, direction) + from_norm
+    from_bias = torch.zeros_like(direction[:, 0])
+    if basis.norm:
+        direction, from_bias = through_norm(direction, basis.norm, basis.output(x))
+    direction = direction * basis.multiplier
+    each = linear(direction, rearrange(basis.weight, "head neuron d_model -> (head neuron) d_model"))
+    return x * each.view_as(x), from_bias if basis.bias is None else from_bias + dot(basis.bias, direction)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from entoscope.errors import first_line
+from entoscope.errors import argument, first_line
+from entoscope.memory import available_memory
 
 Device = str | torch.device | None
 Size = TypeVar("Size")
@@ -21,7 +22,9 @@ def resolve_device(device: Device) -> torch.device:
         chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
         return torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        raise ValueError(f"Device {device!r} cannot be used: {first_line(error)} Pass device='cpu'.") from error
+        raise ValueError(
+            f"Device {device!r} cannot be used: {first_line(error)} Pass {argument('device', 'cpu')}."
+        ) from error
 
 
 @contextlib.contextmanager
@@ -38,8 +41,10 @@ def sized_for(device: torch.device, sizes: Mapping[str, Size]) -> Size:
     return sizes.get(device.type, sizes["cpu"])
 
 
-def to_tensor(array: np.ndarray, device: Device = None) -> Tensor:
+def to_tensor(array: np.ndarray | Tensor, device: Device = None) -> Tensor:
     """`array` as a float32 tensor, without a copy where possible. Never write to the result."""
+    if isinstance(array, Tensor):
+        return array.detach().to(device or "cpu", torch.float32)
     array = np.asarray(array, dtype=np.float32, order="C")
     if min(array.strides, default=0) < 0:  # a reversed axis of length 1 counts as contiguous
         array = array.copy()
@@ -55,3 +60,10 @@ def as_array(values: Any) -> np.ndarray:
     if not isinstance(values, Tensor):
         return np.asarray(values)
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. Only CUDA is asked; other devices are taken to share the host's."""
+    if device.type != "cuda":
+        return available_memory()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from einops import reduce
 from jaxtyping import Float
@@ -43,7 +42,7 @@ class Norm(NamedTuple):
         return torch.addcmul(self.bias, self.linear_part(x), self.inverse_scale(x))
 
 
-def build_norm(arrays: Mapping[str, np.ndarray], settings: Mapping[Any, Any], device: Device = None) -> Norm | None:
+def build_norm(arrays: Mapping[str, Any], settings: Mapping[Any, Any], device: Device = None) -> Norm | None:
     """The norm that `norm_gain` and `norm_bias`, with the settings `norm` and `norm_eps`, describe."""
     if settings["norm"] == "none":
         return None

@@ -1,6 +1,5 @@
 """The float32 matrix product, by the fastest exact means that each device has."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -10,39 +9,32 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
+from entoscope.internals.of_torch import has_onednn, onednn_linear
+
 Columns = slice | Int[Tensor, " column"]
 Product = Callable[[Columns], Float[Tensor, "row column"]]
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-@functools.cache
-def _has_onednn() -> bool:
-    """oneDNN's product is about twice as fast as MKL's on AMD processors, but torch may drop or change the operator."""
-    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return False
-    ones = torch.ones(2, 2, dtype=torch.float32, device="cpu")
-    try:
-        return bool((_onednn_linear(ones, ones, ones[0]) == 3).all())
-    except (AttributeError, RuntimeError):
-        return False
+_WIDENED_AT_ONCE = 2**22  # numbers
 
 
 def linear(
     x: Float[Tensor, "*batch d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None = None
 ) -> Float[Tensor, "*batch d_out"]:
-    """`torch.nn.functional.linear`, without gradients."""
+    """`torch.nn.functional.linear`, without gradients. A weight of another dtype is converted a part at a time."""
+    if weight.dtype != x.dtype:
+        parts = weight.split(max(_WIDENED_AT_ONCE // weight.shape[1], 1))
+        product = torch.cat([linear(x, part.to(x.dtype)) for part in parts], dim=-1)
+        return product if bias is None else product.add_(bias)
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel()
-    if not (plain and x.ndim > 1 and _has_onednn()):
+    if not (plain and x.ndim > 1 and has_onednn()):
         return functional.linear(x, weight, bias)
     weight, bias, rows = dense(weight), bias if bias is None else bias.contiguous(), x.numel() // x.shape[-1]
     if rows < 256 or not rows % 16:
-        return _onednn_linear(x, weight, bias)
+        return onednn_linear(x, weight, bias)
     # oneDNN keeps compiled code for each shape, which over a corpus of uneven lengths comes to hundreds of MB.
     padded = functional.pad(x.reshape(rows, -1), (0, 0, 0, -rows % 16))
-    return _onednn_linear(padded, weight, bias)[:rows].view(*x.shape[:-1], -1)
+    return onednn_linear(padded, weight, bias)[:rows].view(*x.shape[:-1], -1)
 
 
 def dense(weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "d_out d_in"]:
@@ -73,8 +65,8 @@ class TensorCoreMatrix(Matrix):
     def __init__(self, weight: Float[Tensor, "vocab width"]) -> None:
         self.vocab, self.width = weight.shape
         self.device = weight.device
-        self._unit = float(_unit(torch.linalg.vector_norm(weight, math.inf)))
-        self._weight = torch.cat([_split(part / self._unit, "hlh") for part in weight.split(8192)])
+        self._unit = float(_unit(torch.linalg.vector_norm(weight, math.inf).float()))
+        self._weight = torch.cat([_split(part.float() / self._unit, "hlh") for part in weight.split(8192)])
 
     def bind(self, rows: Float[Tensor, "row width"]) -> Product:
         units = _unit(rearrange(rows.abs().amax(1), "row -> row 1"))

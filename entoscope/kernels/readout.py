@@ -51,7 +51,7 @@ class Readout(NamedTuple):
         return coefficients, self._replace(matrix=prepare_matrix(table.contiguous()), norm=None)
 
 
-def build_readout(arrays: Mapping[str, np.ndarray], settings: Mapping[Any, Any], device: torch.device) -> Readout:
+def build_readout(arrays: Mapping[str, Any], settings: Mapping[Any, Any], device: torch.device) -> Readout:
     """The readout that a model's plain numbers describe."""
     bias = arrays["unembedding_bias"]
     return Readout(
@@ -66,13 +66,16 @@ def build_readout(arrays: Mapping[str, np.ndarray], settings: Mapping[Any, Any],
 _on_device: dict[tuple[int, torch.device], Matrix] = {}
 
 
-def shared_matrix(array: Float[np.ndarray, "vocab d_model"], device: torch.device) -> Matrix:
+def shared_matrix(array: Float[np.ndarray | Tensor, "vocab d_model"], device: torch.device) -> Matrix:
     """A read-only array prepared for `device`. It moves there once, and stays for as long as the array lives."""
-    if device.type == "cpu":
+    if isinstance(array, Tensor) and array.is_cpu and device.type == "cpu":
+        return prepare_matrix(array)
+    if isinstance(array, np.ndarray) and device.type == "cpu":
         return prepare_matrix(to_tensor(array))
     key = id(array), device
     if key not in _on_device:
-        _on_device[key] = prepare_matrix(to_tensor(array, device))
+        weight = array.detach().to(device) if isinstance(array, Tensor) else to_tensor(array, device)
+        _on_device[key] = prepare_matrix(weight)
         weakref.finalize(array, _on_device.pop, key, None)
     return _on_device[key]
 

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from entoscope.kernels.blocks import Blocks
-from entoscope.kernels.devices import sized_for
+from entoscope.kernels.devices import free_memory, sized_for
 from entoscope.kernels.product import Product, linear
 from entoscope.kernels.ranks import RunningRanks
 from entoscope.kernels.readout import Readout
@@ -78,9 +78,7 @@ def _with_finite_bias(readout: Readout) -> Readout:
 def _tile_shape(device: torch.device) -> tuple[int, int]:
     rows, columns = sized_for(device, TILES)
     if device.type == "cuda":
-        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        room = (torch.cuda.mem_get_info(device)[0] + spare) // (_TILES_ALIVE * 4 * columns)
-        rows = min(rows, max(room, 64))
+        rows = min(rows, max(free_memory(device) // (_TILES_ALIVE * 4 * columns), 64))
     return rows, columns
 
 

@@ -20,4 +20,6 @@ def memory_owners(parameters: Sequence[Parameter]) -> list[Parameter]:
 
 
 def extent(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.numel()
     return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

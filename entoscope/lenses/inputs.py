@@ -12,6 +12,7 @@ from entoscope.kernels.devices import as_array
 from entoscope.lenses.engine.routes import Route
 from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
 from entoscope.sites import Site, find_site, require_readable
+from entoscope.store.format import same_model
 from entoscope.translators.lookup import Translators, translators_for_site
 
 
@@ -26,7 +27,7 @@ def site_of(x: Any, cache: xr.DataTree, *, tuned: bool = False) -> Site:
                 f"This array has no single {name!r} label, so a lens cannot tell what it holds. Pass the result of "
                 "activations or weights; or take each part through to_residual before combining them, and use readout."
             )
-    if labels["model"] != {cache.attrs["fingerprint"]}:
+    if not same_model(next(iter(labels["model"])), cache.attrs["fingerprint"]):
         raise ValueError(
             f"This array comes from another model than this cache's ({cache.attrs['model']!r}). Pass its own cache, "
             "or use readout to read it through this model on purpose."

@@ -10,8 +10,9 @@ import xarray as xr
 from entoscope.cache import layout, selectors
 from entoscope.cache.layout import Tokens
 from entoscope.errors import require_count, summarise
+from entoscope.internals.of_xarray import text_variable
 from entoscope.kernels.reducer import TARGET_ANSWERS
-from entoscope.text.labels import Token, variable
+from entoscope.text.labels import Token
 
 Targets = Token | Sequence[Token] | np.ndarray | xr.DataArray | None
 TokenSets = Mapping[str, Token | Sequence[Token]] | None
@@ -61,7 +62,7 @@ def ask(
     shared, per_row = None, isinstance(targets, xr.DataArray) and bool({"prompt", "position"} & set(targets.dims))
     if isinstance(targets, xr.DataArray) and per_row:
         ids = row_tokens(targets, x, cache, "targets")
-        x = x.assign_coords(_target=ids, target=variable(ids.dims, layout.vocabulary_of(cache).labels(ids.values)))
+        x = x.assign_coords(_target=ids, target=text_variable(ids.dims, layout.vocabulary_of(cache).labels(ids.values)))
     elif targets is not None:
         shared, coords["target"] = token_list(targets, cache, "targets")
     if token_sets is not None and not isinstance(token_sets, Mapping):

@@ -5,13 +5,13 @@ from typing import Any
 import xarray as xr
 
 from entoscope.cache.origins import marked
+from entoscope.internals.of_xarray import text_variable
 from entoscope.kernels.devices import Device
 from entoscope.lenses.engine.lazy import compute_lazily
 from entoscope.lenses.engine.loop import Job, compute
 from entoscope.lenses.engine.routes import Route
 from entoscope.lenses.report import Measures, Targets, TokenSets, ask
 from entoscope.lenses.summing import Summing
-from entoscope.text.labels import variable
 
 
 def read_vocabulary(
@@ -46,7 +46,7 @@ def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
     x = x.reset_index(stacked) if stacked else x
     arrays: dict[str, Any] = compute(x, cache, job) if x.chunks is None else compute_lazily(x, cache, job)
     dims, outputs = tuple(job.summing.sizes(x)), job.outputs(cache)
-    variables = {name: variable((*dims, *output.sizes), arrays[name]) for name, output in outputs.items()}
+    variables = {name: text_variable((*dims, *output.sizes), arrays[name]) for name, output in outputs.items()}
     taken = {*outputs, *(dim for output in outputs.values() for dim in output.sizes)}
     coords = {name: coord for name, coord in job.summing.coords(x).items() if name not in taken}
     result = xr.Dataset(variables, coords | (job.report.coords if job.report else {}))

@@ -7,6 +7,7 @@ import torch
 import xarray as xr
 
 from entoscope.cache.layout import token_matrix, vocab_size, vocabulary_of
+from entoscope.internals.of_xarray import text_variable
 from entoscope.kernels.devices import Device
 from entoscope.lenses.engine.lazy import lazy_logits
 from entoscope.lenses.engine.routes import Route
@@ -16,7 +17,7 @@ from entoscope.lenses.run import read_vectors, read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
 from entoscope.sites import require_readable
 from entoscope.store.reading import plain
-from entoscope.text.labels import Token, data_array, variable
+from entoscope.text.labels import Token, data_array
 from entoscope.translators.lookup import Translators
 
 
@@ -88,7 +89,7 @@ def unembed(
     x = x if x.dims[-1] == "d_model" else x.transpose(..., "d_model")
     logits = lazy_logits(x, cache, route, ids, device)
     labels = vocabulary_of(cache).first_labels(len(ids)) if tokens is None else vocabulary_of(cache).labels(ids)
-    coords = summing.coords(x) | {"vocab": ids, "str_token": variable(("vocab",), labels)}
+    coords = summing.coords(x) | {"vocab": ids, "str_token": text_variable(("vocab",), labels)}
     return data_array("logit", xr.Variable((*x.dims[:-1], "vocab"), logits), coords)
 
 

@@ -1,1 +1,1 @@
-"""The only code that touches transformer_lens or a live model. Both load on first use."""
+"""The only code that touches TransformerLens or a running model. The rest of the package sees `Model` alone."""

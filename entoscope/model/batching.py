@@ -3,26 +3,24 @@
 They are padded on the right and need no mask: in a causal model no position sees what comes after it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
-import torch
-from jaxtyping import Int
-from torch import Tensor
 
 from entoscope.kernels.devices import sized_for
-from entoscope.model.live import LiveModel
+from entoscope.model.interface import Model
 
 _MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
 _MOST_PADDING = 0.1  # of a row, in a batch that is already a quarter full
 
 
-def batches(model: LiveModel, lengths: np.ndarray, batch_size: int | None, most_tokens: int = 0) -> Iterator[list[int]]:
-    """The indices of the prompts in each batch, longest first."""
+def batches(model: Model, lengths: np.ndarray, batch_size: int | None, most_tokens: int = 0) -> Iterator[list[int]]:
+    """The indices of the prompts in each batch, longest first. The caller's hooks get each alone, in order."""
+    if model.hooks:
+        yield from ([index] for index in range(len(lengths)))
+        return
     budget = most_tokens or sized_for(model.device, _MOST_TOKENS)
-    # Long-context rotary embeddings switch their frequencies for a whole batch at this length.
-    rotary = getattr(model.config, "rope_parameters", None) or {}
-    switch = rotary.get("original_max_position_embeddings", 0) if rotary.get("rope_type") == "longrope" else 0
+    switch = model.rotary_switch
     batch: list[int] = []
     for index in np.argsort(-lengths, kind="stable").tolist():
         if batch:
@@ -35,11 +33,3 @@ def batches(model: LiveModel, lengths: np.ndarray, batch_size: int | None, most_
         batch.append(index)
     if batch:
         yield batch
-
-
-def pad(prompts: Sequence[np.ndarray]) -> Int[Tensor, "batch position"]:
-    """Each prompt repeats its last token, which is sure to be one that the model can embed."""
-    tokens = np.empty((len(prompts), max(map(len, prompts))), dtype=np.int64)
-    for row, prompt in zip(tokens, prompts, strict=True):
-        row[: len(prompt)], row[len(prompt) :] = prompt, prompt[-1]
-    return torch.from_numpy(tokens)

@@ -1,135 +1,214 @@
-"""Checks on a few tokens that a model computes what the lenses assume. What fails is refused, never misread."""
+"""Checks on a few tokens that a model computes what the lenses assume. What fails is refused, never misread.
 
-from collections.abc import Callable, Iterable
+They run in float32 whatever the model's dtype, so one tight tolerance serves all.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from einops import einsum, rearrange
+from einops import rearrange
+from jaxtyping import Float
 from torch import Tensor
 
-from entoscope.kernels.norms import build_norm
-from entoscope.kernels.readout import build_readout
+from entoscope.errors import first_line
+from entoscope.kernels.basis import build_basis
+from entoscope.kernels.devices import plain_arithmetic, to_tensor
+from entoscope.kernels.product import linear
+from entoscope.kernels.readout import Readout
 from entoscope.model import parameters
-from entoscope.model.forward import Place, hook_point, run, without_user_hooks
+from entoscope.model.hook_points import hook_point
+from entoscope.model.passes import Runner, UnreachedSite
+from entoscope.model.taps import Batch, Tap
 from entoscope.model.wrapping import Bridge
-from entoscope.sites import SITES, Site
+from entoscope.sites import BLOCK_OUTPUT, SITES, WRITERS, Site, Trait
 
-_STREAM = ("resid.pre", "attn.out", "mlp.out", "resid.post")
+Place = tuple[str, int]  # a site and a layer
+
+_LACKS: dict[Trait, tuple[Callable[[Bridge, int], bool], str]] = {
+    "sequential": (
+        lambda bridge, _: getattr(bridge.cfg, "parallel_attn_mlp", False),
+        "its attention and MLP run in parallel, so no state lies between them",
+    ),
+    "summed": (
+        lambda bridge, _: not getattr(bridge.cfg, "do_layer_norm_before", True),
+        "it normalises the residual stream itself after each sublayer, so the stream is not a sum of parts",
+    ),
+    "wide embedding": (
+        lambda bridge, _: bridge.W_E.shape[1] != parameters.width(bridge),
+        "its embedding is narrower than its residual stream",
+    ),
+    "neurons": (
+        lambda bridge, layer: parameters.site_weight(bridge, WRITERS["mlp"], layer) is None,
+        "its MLP is not one set of neurons (a mixture of experts, say)",
+    ),
+    "gated": (
+        lambda bridge, layer: parameters.site_weight(bridge, SITES["mlp.pre_linear"], layer) is None,
+        "its MLP is not gated, so it has no linear branch",
+    ),
+}
 
 
-def probe_tokens(vocab: int) -> Tensor:
-    return torch.tensor([[vocab // 7, vocab // 50, vocab // 3, vocab // 20]])
+def tolerance() -> float:
+    """Relative. Rounding in float32 comes to about 5e-6, unless the caller has allowed torch coarser products."""
+    return 1e-4 if torch.get_float32_matmul_precision() == "highest" else 2e-2
 
 
-def check_readout(bridge: Bridge, numbers: parameters.Numbers, unwrapped_logits: Tensor | None, name: str) -> None:
-    """Our readout of the final state must give the bridge's logits, and those must be the plain model's."""
-    last = "resid.post", len(bridge.blocks) - 1
-    seen, logits = _probe(bridge, [last], logits=True)
-    state, precision = seen[last][0], torch.finfo(bridge.W_U.dtype).eps
-    if state.shape[1:] != numbers[0]["unembedding"].shape[1:]:
+def gap(a: Float[Tensor, "*row width"], b: Float[Tensor, "*row width"]) -> float:
+    """The largest distance between two rows, relative to the second."""
+    a, b = to_tensor(a), to_tensor(b)
+    return float(((a - b).norm(dim=-1) / b.norm(dim=-1).clamp(min=1e-30)).max())
+
+
+def probe_ids(vocab: int) -> np.ndarray:
+    return vocab // np.array([7, 50, 3, 20, 11, 5])
+
+
+def probe_batch(vocab: int) -> Batch:
+    """The start of `probe_ids`, beside other tokens."""
+    return Batch.of([probe_ids(vocab)[:3], probe_ids(vocab)[3:]])
+
+
+def forked_batch(vocab: int) -> Batch:
+    """`probe_ids`, beside the same start with another end."""
+    return Batch.of([probe_ids(vocab), probe_ids(vocab)[[0, 1, 2, 0, 0, 1]]])
+
+
+def require_causal(name: str, *outputs: Float[Tensor, "position width"]) -> None:
+    """Two outputs for sequences that start as `probe_ids` does must start alike."""
+    first, second = (output[:3].nan_to_num(0.0, 0.0, 0.0) for output in outputs)
+    if gap(first, second) > tolerance():
+        raise ValueError(
+            f"{name!r} is not causal: its state at a token depends on the tokens after it, or on the rest of the "
+            "batch. entoscope reads causal language models, so turn off any bidirectional attention."
+        )
+
+
+@plain_arithmetic()
+def require_readout(name: str, readout: Readout, final: Tensor, logits: Tensor, remedy: str) -> None:
+    """Our readout of the final state must give the model's own logits."""
+    if final.ndim != 3 or final.shape[-1] != readout.matrix.width:
         raise ValueError(f"{name!r} does not unembed a single residual stream, so entoscope cannot read it.")
-    ours = build_readout(*numbers, torch.device("cpu")).bind(state)(slice(None))
-    pairs = [("entoscope's readout of its final state", ours, max(2e-4, 4 * precision))]
-    if unwrapped_logits is not None:
-        pairs.append(("TransformerLens's run of it", unwrapped_logits[0], max(2e-3, 32 * precision)))
-    theirs = logits[0].float().cpu()
-    spread = (theirs - theirs.mean(1, keepdim=True)).abs().max()
-    for what, other, tolerance in pairs:
-        gap = (other.float().cpu() - theirs).abs().max()
-        if not gap <= tolerance * spread + max(2 * precision, 1e-5) * theirs.abs().max():
+    for states, theirs in zip(final[0].split(64), logits[0].split(64), strict=True):
+        ours, theirs = to_tensor(readout.bind(to_tensor(states, readout.matrix.device))(slice(None))), to_tensor(theirs)
+        masked = (ours == -torch.inf) & (theirs == -torch.inf)
+        ours, theirs = ours.masked_fill(masked, 0), theirs.masked_fill(masked, 0)
+        if not (ours.isfinite().all() and theirs.isfinite().all()):
+            raise ValueError(f"{name!r} computes logits that are not finite. Check its weights.")
+        # A shift that all logits share changes no probability, and may dwarf their spread, so it excuses little.
+        spread = (theirs - theirs.mean(1, keepdim=True)).norm(dim=1)
+        if not ((ours - theirs).norm(dim=1) <= tolerance() * (spread + 0.02 * theirs.norm(dim=1))).all():
             raise ValueError(
-                f"{name!r} is refused: {what} differs from the model's own logits by {gap:.3g}, so a lens would "
-                "be wrong. Check that its weights are finite, or use a supported architecture."
+                f"{name!r} is refused: entoscope's reading of it differs from the model's own logits by "
+                f"{(ours - theirs).abs().max():.3g}, so a lens would be wrong. {remedy}"
             )
 
 
-def missing_reason(bridge: Bridge, hooks: dict[str, Any], site: Site, layer: int) -> str | None:
+def missing_reason(runner: Runner, site: Site, layer: int) -> str | None:
     """Why this architecture has no such site, if it has none. Runs nothing."""
-    if site.name == "resid.mid" and getattr(bridge.cfg, "parallel_attn_mlp", False):
-        return "its attention and MLP run in parallel, so no state lies between them"
-    if site.name in ("resid.mid", "attn.out", "mlp.out") and not getattr(bridge.cfg, "do_layer_norm_before", True):
-        return "it normalises the residual stream itself after each sublayer, so the stream is not a sum of parts"
-    if site.name == "embed" and bridge.W_E.shape[1] != parameters.width(bridge):
-        return "its embedding is narrower than its residual stream"
-    if site.weight and site.name.startswith("mlp") and parameters.site_weight(bridge, SITES["mlp.post"], layer) is None:
-        return "its MLP is not one set of neurons (a mixture of experts, say)"
-    if site.name == "mlp.pre_linear" and parameters.site_weight(bridge, site, layer) is None:
-        return "its MLP is not gated, so it has no linear branch"
-    if any(hook_point(hooks, (name, layer)) is None for name in _needed(site)):
+    bridge = runner.bridge
+    for lacks, reason in map(_LACKS.__getitem__, site.needs):
+        if lacks(bridge, layer):
+            return reason
+    if any(hook_point(runner.hooks, SITES[name], layer) is None for name in site.checked_with):
         return f"TransformerLens has no hook for it in layer {layer}"
     if site.weight and parameters.site_weight(bridge, site, layer) is None:
-        return f"layer {layer} has no {site.weight} matrix"
+        return f"layer {layer} has no single {site.weight} matrix"
     if site.space == "match" and parameters.attention_scale(bridge, layer) is None:
         return "its attention scale is not known"
     return None
 
 
-def mismatch_reason(bridge: Bridge, site: Site, layers: Iterable[int]) -> str | None:
-    """Why what this model computes at `site` is not what the lenses assume, if it is not."""
-    layers = list(layers)
-    seen, _ = _probe(bridge, [(name, layer) for name in _needed(site) for layer in layers], logits=False)
-    tolerance = max(1e-3, 8 * torch.finfo(bridge.W_U.dtype).eps)
-    for layer in layers:
-        if any((name, layer) not in seen for name in _needed(site)):
-            return f"its hook does not fire in layer {layer}"
-        values = {name: seen[name, layer] for name in _needed(site)}
-        shape = values[site.name].shape
-        if len(shape) != 2 + len(site.axes) or (site.space == "stream" and shape[-1] != parameters.width(bridge)):
-            return f"it has the unexpected shape {tuple(shape)}"
-        for claim, terms, total in _identities(bridge, site, layer, values):
-            size = max(term.norm() for term in terms)
-            if any(term.shape != total.shape for term in terms) or not (sum(terms) - total).norm() <= tolerance * size:
-                return f"in layer {layer}, {claim} does not hold"
+def probe(
+    runner: Runner, batch: Batch, places: Iterable[Place], *, logits: bool = False, user_hooks: bool = False
+) -> tuple[dict[Place, Tensor], Tensor]:
+    """The activations at `places`, and the pass's result."""
+    seen: dict[Place, Tensor] = {}
+
+    def tap(name: str, layer: int) -> Tap:
+        return Tap(SITES[name], layer, lambda x, _: seen.update({(name, layer): x.to("cpu", torch.float32, copy=True)}))
+
+    taps = [tap(*place) for place in dict.fromkeys(places)]
+    return seen, runner.run(batch, taps, logits=logits, in_float32=True, user_hooks=user_hooks)
+
+
+def final_and_logits(runner: Runner, batch: Batch, *, user_hooks: bool) -> tuple[Tensor, Tensor]:
+    last = BLOCK_OUTPUT.name, runner.n_layers - 1
+    seen, logits = probe(runner, batch, [last], logits=True, user_hooks=user_hooks)
+    return seen[last], logits
+
+
+def mismatches(
+    runner: Runner, batch: Batch, places: Sequence[Place], *, user_hooks: bool = False
+) -> tuple[dict[Place, str | None], Tensor | None]:
+    """For each place, why what the model computes there is not what the lenses assume, if so; and the final state."""
+    needed = [(other, layer) for name, layer in places for other in SITES[name].checked_with]
+    try:
+        seen, final = probe(runner, batch, needed, user_hooks=user_hooks)
+    except Exception as error:  # a hook point of an untried architecture can fail in any way
+        if user_hooks and not isinstance(error, UnreachedSite):
+            raise
+        if len(names := {name for name, _ in places}) == 1:
+            reason = error.reason if isinstance(error, UnreachedSite) else f"its hook fails ({first_line(error)[:-1]})"
+            return dict.fromkeys(places, reason), None
+        found: dict[Place, str | None] = {}
+        for name in names:
+            found |= mismatches(runner, batch, [p for p in places if p[0] == name], user_hooks=user_hooks)[0]
+        return found, None
+    with plain_arithmetic():
+        return {(name, layer): _mismatch(runner, batch, SITES[name], layer, seen) for name, layer in places}, final
+
+
+def _mismatch(runner: Runner, batch: Batch, site: Site, layer: int, seen: dict[Place, Tensor]) -> str | None:
+    bridge, value, (rows, length) = runner.bridge, seen[site.name, layer], batch.tokens.shape
+    weight = parameters.site_weight(bridge, site, layer) if site.weight else None
+    if site.space is None:
+        expected: tuple[int, ...] = rows, bridge.cfg.n_heads, length, length
+    else:
+        expected = rows, length, *((parameters.width(bridge),) if weight is None else weight.shape[:-1])
+    if value.shape != expected:
+        return f"it has the unexpected shape {tuple(value.shape)}"
+    if site.identity is None:
+        return None
+    inputs, outputs = (
+        [rearrange(seen[name, layer], "batch position ... -> (batch position) (...)") for name in names]
+        for names in site.identity[1:]
+    )
+    first, total = site.identity.inputs[0], site.identity.outputs[0]
+    if weight is None:
+        claims = {f"{' + '.join(site.identity.inputs)} == {total}": inputs}
+    elif site.writes:
+        numbers = parameters.sublayer_numbers(bridge, site, layer)
+        basis = build_basis(weight, parameters.residual_multiplier(bridge), numbers)
+        x = inputs[0].view(-1, *basis.weight.shape[:2])
+        claims = {f"{first} @ {site.weight} + bias == {total}": [basis.output(x)]}
+        claims[f"{site.identity.outputs[1]} == {total}, after any norm"] = [basis.added(x)]
+    else:
+        bias, matrix = (
+            parameters.site_bias(bridge, site, layer),
+            rearrange(weight, "... d_model -> (...) d_model").cpu(),
+        )
+        if inputs[0].shape[1] != matrix.shape[1] or (bias is not None and bias.numel() != len(matrix)):
+            return f"in layer {layer}, its weight does not fit {first}"
+        claims = {f"{first} @ weight + bias == {total}": [linear(inputs[0], matrix)]}
+        claims[next(iter(claims))] += [] if bias is None else [to_tensor(bias).flatten().expand_as(outputs[0])]
+    for (claim, terms), output in zip(claims.items(), outputs, strict=True):
+        if any(term.shape != output.shape for term in terms):
+            return f"in layer {layer}, {claim} does not hold"
+        sizes = torch.stack(terms).norm(dim=-1).amax(0)
+        if not ((sum(terms) - output).norm(dim=-1) <= 10 * tolerance() * sizes).all():
+            return f"in layer {layer}, {claim} does not hold"
     return None
 
 
-def _needed(site: Site) -> list[str]:
-    """The sites that take part in the check of `site`."""
-    sublayer = site.name.partition(".")[0]
-    if site.name in ("attn.out", "mlp.out"):
-        return list(_STREAM)
-    if site.name == "resid.mid":
-        return [site.name, "resid.pre", "attn.out"]
-    if site.through == site.name:
-        return [site.name, f"{sublayer}.out_pre_norm", f"{sublayer}.out"]
-    return [site.name, f"{sublayer}.in"] if site.weight else [site.name]
-
-
-def _identities(
-    bridge: Bridge, site: Site, layer: int, values: dict[str, Tensor]
-) -> Iterable[tuple[str, list[Tensor], Tensor]]:
-    """Claims, each with terms that must add up to a total."""
-    sublayer, value = site.name.partition(".")[0], values[site.name]
-    if site.name in ("attn.out", "mlp.out"):
-        yield "resid.pre + attn.out + mlp.out == resid.post", [values[n] for n in _STREAM[:3]], values["resid.post"]
-    if site.name == "resid.mid":
-        yield "resid.pre + attn.out == resid.mid", [values["resid.pre"], values["attn.out"]], value
-    matrix = parameters.site_weight(bridge, site, layer) if site.weight else None
-    if matrix is None:
-        return
-    bias = parameters.site_bias(bridge, site, layer)
-    offset = 0.0 if bias is None else bias.detach().float().cpu().flatten()
-    weight = rearrange(matrix.detach().float().cpu(), "... d_model -> (...) d_model")
-    flat = rearrange(value, "batch position ... -> batch position (...)")
-    if flat.shape[-1] != len(weight):
-        yield f"a width of {len(weight)}", [weight], flat
-    elif site.through == site.name:
-        before, after = values[f"{sublayer}.out_pre_norm"], values[f"{sublayer}.out"]
-        write = einsum(flat, weight, "... unit, unit d_model -> ... d_model") + offset
-        yield f"{site.name} @ {site.weight} + bias == output", [write * parameters.residual_multiplier(bridge)], before
-        norm = build_norm(*parameters.sublayer_numbers(bridge, site, layer))
-        yield f"{sublayer}.out == its output, after any norm", [norm(before) if norm else before], after
-    else:
-        read = einsum(values[f"{sublayer}.in"], weight, "... d_model, unit d_model -> ... unit") + offset
-        yield f"{sublayer}.in @ weight + bias == {site.name}", [read], flat
-
-
-def _probe(bridge: Bridge, places: list[Place], *, logits: bool) -> tuple[dict[Place, Tensor], Tensor]:
-    seen: dict[Place, Tensor] = {}
-
-    def keep(place: Place) -> Callable[[Tensor], None]:
-        return lambda value: seen.update({place: value.to("cpu", torch.float32, copy=True)})
-
-    with without_user_hooks(bridge):
-        output = run(bridge, probe_tokens(len(bridge.W_E)), [(place, keep(place)) for place in places], logits=logits)
-    return seen, output
+def all_reached(runner: Runner, modules: Sequence[Any]) -> bool:
+    """Whether each module runs before the final state. A bridge replaces some, such as attention, with its own."""
+    reached = set()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(runner.lock)
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(lambda module, *_: reached.add(module)))
+        probe(runner, probe_batch(len(runner.bridge.W_E)), ())
+    return reached == set(modules)

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from entoscope.model.live import LiveModel
+from entoscope.errors import argument
+from entoscope.model.interface import Model
 from entoscope.text.encoder import Encoder
 from entoscope.text.prompts import encode_prompts
 
 
-def required_encoder(model: LiveModel, encoder: Encoder | None) -> Callable[[], Encoder]:
+def required_encoder(model: Model, encoder: Encoder | None) -> Callable[[], Encoder]:
     """Token ids need no tokenizer, so its absence is an error only once text turns up."""
 
     def get() -> Encoder:
@@ -23,7 +24,7 @@ def required_encoder(model: LiveModel, encoder: Encoder | None) -> Callable[[], 
 
 
 def model_inputs(
-    model: LiveModel, prompts: Any, encoder: Encoder | None, *, prepend_bos: bool | None, truncate: bool
+    model: Model, prompts: Any, encoder: Encoder | None, *, prepend_bos: bool | None, truncate: bool
 ) -> list[np.ndarray]:
     """All prompts are checked before any runs. Their ids take a ten-thousandth of their activations' memory."""
     if isinstance(prompts, xr.Dataset) and {"token", "str_token"} <= set(prompts) and encoder:
@@ -38,7 +39,7 @@ def model_inputs(
         if len(ids) > model.context and not truncate:
             raise ValueError(
                 f"Prompt {index} has {len(ids)} tokens, and the context of {model.name!r} holds {model.context}. "
-                "Shorten it, or pass truncate=True to keep its start."
+                f"Shorten it, or pass {argument('truncate', True)} to keep its start."
             )
         inputs.append(checked_ids(model, ids[: model.context], f"Prompt {index}"))
     if not inputs:
@@ -46,7 +47,7 @@ def model_inputs(
     return inputs
 
 
-def _require_same_tokenizer(tokens: xr.Dataset, model: LiveModel, encoder: Encoder) -> None:
+def _require_same_tokenizer(tokens: xr.Dataset, model: Model, encoder: Encoder) -> None:
     ids, first = np.unique(tokens["token"].values, return_index=True)
     for token, given in zip(ids.tolist(), tokens["str_token"].values.flat[first], strict=True):
         if token >= 0 and (own := encoder.vocabulary.label(token)) != given:
@@ -56,7 +57,7 @@ def _require_same_tokenizer(tokens: xr.Dataset, model: LiveModel, encoder: Encod
             )
 
 
-def checked_ids(model: LiveModel, ids: np.ndarray, where: str) -> np.ndarray:
+def checked_ids(model: Model, ids: np.ndarray, where: str) -> np.ndarray:
     outside = ids[(ids < 0) | (ids >= model.vocab)]
     if len(outside):
         raise ValueError(

@@ -5,7 +5,9 @@ from typing import Any
 
 import xarray as xr
 
-from entoscope.model.wrapping import load_config
+from entoscope.model.interface import Model
+from entoscope.model.loading import load_config
+from entoscope.model.wrapping import default_prepend_bos
 from entoscope.text.encoder import Encoder
 from entoscope.text.tokens import Side, token_table
 
@@ -18,13 +20,15 @@ def tokenize(
     prepend_bos: bool | None = None,
     append_eos: bool = False,
 ) -> xr.Dataset:
-    """Tokenize a string or a chat, or a list of them. `tokenizer` is a name, a folder or an object, left unchanged.
+    """Tokenize a string or a chat, or a list of them. `tokenizer` is a name, a folder, a `Model` or an object.
 
     Returns `token`, `str_token`, `attention_mask`, `special`, and the character offsets `start` and `end`, over
     `(prompt, position)`. EOS stands in where there is no pad token. The rule for the BOS is `record`'s, and so are the
     position labels: 0, 1, ... when padded on the right, and ..., -2, -1 when padded on the left.
     """
     encoder = Encoder(tokenizer)
+    if isinstance(tokenizer, Model):
+        return token_table(encoder, texts, padding_side, prepend_bos, tokenizer.default_bos, append_eos)
     default = prepend_bos is None and encoder.has_bos and _adds_bos(str(encoder.source.name_or_path))
     return token_table(encoder, texts, padding_side, prepend_bos, default, append_eos)
 
@@ -35,14 +39,6 @@ def _adds_bos(name: str) -> bool:
     if not name:
         return True
     try:
-        config = load_config(name)
-        from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
-        from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
-        from transformer_lens.model_bridge.sources._hf_format import determine_architecture_from_hf_config
-
-        settings = build_bridge_config_from_hf(
-            config, determine_architecture_from_hf_config(config), name, config.dtype
-        )
-        return bool(ArchitectureAdapterFactory.select_architecture_adapter(settings).cfg.default_prepend_bos)
+        return default_prepend_bos(load_config(name), name)
     except ValueError:
         return True

@@ -1,20 +1,14 @@
-"""Loading a `transformers` model, and wrapping a copy of its modules in a TransformerBridge."""
+"""Wrapping a `transformers` model in a TransformerBridge."""
 
-import contextlib
-import copy
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from entoscope.errors import first_line
+from entoscope.internals.of_torch import children
 
 Bridge = Any  # a TransformerBridge; importing the class takes seconds
-
-_KINDS = "Give a hub name, a folder, a TransformerBridge or a `transformers` causal language model."
 
 
 def is_bridge(model: Any) -> bool:
@@ -22,69 +16,16 @@ def is_bridge(model: Any) -> bool:
     return module is not None and isinstance(model, module.TransformerBridge)
 
 
-def all_modules(*roots: nn.Module) -> list[nn.Module]:
-    """`Module.modules`, which spends milliseconds on a bridge building names that it then drops."""
-    found = {id(root): root for root in roots}
-    queue = list(roots)
+def named_modules(*roots: nn.Module) -> dict[nn.Module, str]:
+    """Each module under its shortest name, in a fraction of the time that torch takes on a bridge."""
+    names = dict.fromkeys(roots, "")
+    queue = list(names)
     for module in queue:
-        for child in module._modules.values():
-            if child is not None and id(child) not in found:
-                found[id(child)] = child
+        for name, child in children(module).items():
+            if child is not None and child not in names:
+                names[child] = f"{names[module]}.{name}" if names[module] else name
                 queue.append(child)
-    return queue
-
-
-def load_config(name: str) -> Any:
-    from transformers import AutoConfig
-
-    with _loading(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
-
-
-def load_pretrained(name: str) -> nn.Module:
-    """The causal language model at a hub name or in a folder, in float32."""
-    from transformers import AutoModelForCausalLM
-
-    config = load_config(name)
-    require_decoder(config, name)
-    with _loading(name):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(
-            f"The checkpoint {name!r} lacks {len(missing)} of a language model's weights, such as {missing[0]!r}, "
-            "which would be left random. Use a checkpoint of the whole causal language model."
-        )
-    return model
-
-
-def downloaded_revision(name: str) -> str:
-    """The commit that a hub name has just been loaded from."""
-    from huggingface_hub import try_to_load_from_cache
-
-    path = try_to_load_from_cache(name, "config.json")
-    return Path(path).parent.name if isinstance(path, str) else ""
-
-
-@contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
-    from safetensors import SafetensorError
-    from transformers.utils import logging
-
-    shows_bars = logging.is_progress_bar_enabled()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise ValueError(
-            f"Model {name!r} could not be loaded: {first_line(error)} "
-            "Check the name on huggingface.co and your connection, or give a folder that holds the model."
-        ) from error
-    finally:
-        if shows_bars:
-            logging.enable_progress_bar()
+    return names
 
 
 def require_decoder(config: Any, name: str) -> None:
@@ -102,36 +43,37 @@ def require_decoder(config: Any, name: str) -> None:
         )
 
 
-def require_causal_lm(model: Any) -> None:
-    if not all(hasattr(model, name) for name in ("config", "get_output_embeddings", "modules")):
-        raise ValueError(f"A {type(model).__name__} is not a model that entoscope can run. {_KINDS}")
-    require_decoder(model.config, type(model).__name__)
-    if model.get_output_embeddings() is None:
-        raise ValueError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
-    if any(type(module).__module__.startswith("transformer_lens.") for module in all_modules(model)):
-        raise ValueError(f"This {type(model).__name__} has been rewritten by a TransformerBridge. Pass that bridge.")
-
-
-def copy_modules(model: nn.Module) -> nn.Module:
-    """New modules in eval mode around the same parameter storage, and the same hook functions."""
-    memo: dict[int, Any] = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
-    for module in model.modules():
-        memo |= {id(hook): hook for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())}
-    return copy.deepcopy(model, memo).eval()
-
-
 def wrap(model: Any, name: str) -> Bridge:
     """A bridge around `model`, whose modules it rewrites. It gets no tokenizer, which it would change too."""
+    import transformers
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    architecture = next(
-        (c for c in type(model).__mro__ if c.__module__.startswith("transformers")), type(model)
-    ).__name__
-    model.config._attn_implementation = "eager"  # no other kind exposes the attention pattern
+    if not getattr(model.config, "scale_attn_weights", True):
+        raise ValueError(
+            f"{name!r} sets scale_attn_weights=False, which TransformerLens runs wrongly. Use another model."
+        )
+    names = [kind.__name__ for kind in type(model).__mro__]
+    architecture = next((each for each in names if hasattr(transformers, each)), names[0])
+    architecture = names[0] if architecture.endswith("PreTrainedModel") else architecture
     try:
-        return build_bridge_from_module(model, architecture, hf_config=model.config, model_name=name)
+        model.config._attn_implementation = "eager"  # no other kind exposes the attention pattern
+        bridge = build_bridge_from_module(model, architecture, hf_config=model.config, model_name=name).eval()
     except Exception as error:
         raise ValueError(
             f"TransformerLens cannot wrap {name!r} ({architecture}): {first_line(error)} "
             "Use one of the architectures that it supports."
         ) from error
+    for module in named_modules(bridge):
+        if "use_native_layernorm_autograd" in vars(module):  # the model's own norm, in one step and not eight
+            vars(module)["use_native_layernorm_autograd"] = True
+    return bridge
+
+
+def default_prepend_bos(config: Any, name: str) -> bool:
+    """Whether TransformerLens starts this model's texts with a BOS."""
+    from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+    from transformer_lens.model_bridge.sources import build_bridge_config_from_hf
+    from transformer_lens.model_bridge.sources.transformers import determine_architecture_from_hf_config
+
+    settings = build_bridge_config_from_hf(config, determine_architecture_from_hf_config(config), name, config.dtype)
+    return bool(ArchitectureAdapterFactory.select_architecture_adapter(settings).cfg.default_prepend_bos)

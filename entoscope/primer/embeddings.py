@@ -30,7 +30,7 @@ def embed(cache_or_matrix: Any, tokens: Any) -> xr.DataArray:
     ids = tokens.values
     if ids.dtype.kind not in "iu" or ((ids < -1) | (ids >= len(matrix))).any():
         raise ValueError(f"{ids.ravel()[:8]} are not all token ids. Give integers from 0 to {len(matrix) - 1}.")
-    vectors = np.where(ids[..., None] < 0, np.nan, matrix[ids])
+    vectors = np.where(ids[..., None] < 0, np.nan, as_array(matrix[np.array(ids)]))
     return xr.DataArray(vectors, tokens.coords, (*tokens.dims, "d_model"), "embedding")
 
 

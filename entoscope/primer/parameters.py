@@ -47,7 +47,7 @@ def _holders(module: nn.Module) -> dict[int, str]:
     parents = {id(child): parent for parent in module.modules() for child in parent.children()}
     holders: dict[int, str] = {}
     for holder in module.modules():
-        for parameter in holder._parameters.values():
+        for parameter in holder.parameters(recurse=False):
             holders.setdefault(id(parameter), f"{type(parents.get(id(holder))).__name__} {type(holder).__name__}")
     return holders
 

@@ -1,7 +1,7 @@
 """Running prompts in batches, and packing what was asked for into arrays."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,12 @@ from einops import rearrange
 from torch import Tensor
 
 from entoscope.cache.layout import Tokens, activation_dims
-from entoscope.model.batching import batches, pad
-from entoscope.model.forward import Place, Sink, run
-from entoscope.model.live import LiveModel
-from entoscope.sites import SITES, Site
+from entoscope.errors import argument
+from entoscope.model.batching import batches
+from entoscope.model.generation import Seen
+from entoscope.model.interface import Model
+from entoscope.model.taps import Batch, Tap
+from entoscope.sites import BLOCK_INPUT, BLOCK_OUTPUT, Site
 
 
 class Capture(NamedTuple):
@@ -37,73 +39,83 @@ class Capture(NamedTuple):
         return math.prod(self.shape(1))
 
 
-def plan_captures(model: LiveModel, sites: Sequence[Site], layers: list[int]) -> list[Capture]:
+def plan_captures(model: Model, sites: Sequence[Site], layers: list[int]) -> list[Capture]:
     """The sites asked for; the final state, for KL; and with `embed` the first state, which adds positions to it."""
     captures = []
     for site in sites:
         path, shape = f"activations/{site.name}/activation", model.site_shape(site, layers)
         captures.append(Capture(path, activation_dims(site), site, tuple(layers) if site.layered else (0,), shape))
-    states = {"final": ("resid.post", model.n_layers - 1)}
-    if SITES["embed"] in sites:
-        states["initial"] = "resid.pre", 0
-    for name, (source, layer) in states.items():
-        shape = model.site_shape(SITES[source], [layer])
-        captures.append(Capture(f"states/{name}", ("row", "d_model"), SITES[source], (layer,), shape))
+    states = {"final": (BLOCK_OUTPUT, model.n_layers - 1)}
+    if any(site.attributed and not site.layered for site in sites):
+        states["initial"] = BLOCK_INPUT, 0
+    for name, (site, layer) in states.items():
+        captures.append(Capture(f"states/{name}", ("row", "d_model"), site, (layer,), (model.d_model,)))
     return captures
 
 
 class Recorder:
-    """Fills the packed arrays for any run of consecutive prompts."""
+    """Fills the packed arrays for any run of consecutive prompts. Those in `seen` have been run already."""
 
     def __init__(
-        self, model: LiveModel, tokens: Tokens, captures: list[Capture], dtype: str, batch_size: int | None
+        self,
+        model: Model,
+        tokens: Tokens,
+        captures: list[Capture],
+        dtype: str,
+        batch_size: int | None = None,
+        seen: Mapping[int, Seen] | None = None,
     ) -> None:
         self.model, self.tokens, self.captures, self.dtype = model, tokens, captures, np.dtype(dtype)
-        self._batch_size = batch_size
-        self._starts = {pairs: tokens.offsets(pairs)[tokens.starts] for pairs in {c.pairs for c in captures}}
+        self._batch_size, self._seen = batch_size, seen or {}
+        self._offsets = {pairs: tokens.offsets(pairs) for pairs in {c.pairs for c in captures}}
+        self._starts = {pairs: offsets[tokens.starts] for pairs, offsets in self._offsets.items()}
         self.bytes_before = np.sum([self.starts(c) * c.row_size for c in captures], axis=0) * self.dtype.itemsize
 
     def starts(self, capture: Capture) -> np.ndarray:
         """The first row of each prompt in this array, then the number of rows."""
         return self._starts[capture.pairs]
 
-    def record(self, first: int, stop: int, advance: Callable[[int], object]) -> dict[str, np.ndarray]:
+    def record(
+        self, first: int, stop: int, advance: Callable[[int], object], *, in_float32: bool = False
+    ) -> dict[str, np.ndarray]:
         """The rows of prompts `first` to `stop`, by path. `advance` hears of each batch's tokens."""
         arrays = {
             c.path: np.empty(c.shape(self.starts(c)[stop] - self.starts(c)[first]), self.dtype) for c in self.captures
         }
-        for batch in batches(self.model, self.tokens.lengths[first:stop], self._batch_size):
-            prompts = np.array(batch) + first
-            spans = [slice(*self.tokens.starts[prompt : prompt + 2]) for prompt in prompts]
-            ids = pad([self.tokens.ids[span] for span in spans])
-            kept = np.zeros(ids.shape, dtype=bool)
-            for row, span in zip(kept, spans, strict=True):
-                row[: span.stop - span.start] = self.tokens.kept[span]
-            sinks = [sink for c in self.captures for sink in self._sinks(c, arrays[c.path], prompts, first, kept)]
-            with self.model.running():
-                run(self.model.bridge, ids, sinks, logits=False)
+        to_run = np.array([prompt for prompt in range(first, stop) if prompt not in self._seen], dtype=np.int64)
+        groups = [[prompt] for prompt in range(first, stop) if prompt in self._seen]
+        groups += [to_run[each].tolist() for each in batches(self.model, self.tokens.lengths[to_run], self._batch_size)]
+        for prompts in groups:
+            batch = Batch.of([self.tokens.of_prompt(prompt) for prompt in prompts], prompts)
+            taps = [tap for c in self.captures for tap in self._taps(c, arrays[c.path], batch, first)]
+            if seen := self._seen.get(prompts[0]):
+                for tap in taps:
+                    tap.act(seen[tap.site.name, tap.layer], batch)
+            else:
+                self.model.run(batch, taps, in_float32=in_float32)
             advance(int(self.tokens.lengths[prompts].sum()))
         return arrays
 
-    def _sinks(
-        self, capture: Capture, array: np.ndarray, prompts: np.ndarray, first: int, kept: np.ndarray
-    ) -> list[tuple[Place, Sink]]:
-        starts = self.starts(capture)
-        rows = torch.from_numpy(np.concatenate([np.arange(*starts[p : p + 2]) for p in prompts]) - starts[first])
-        wanted = kept[:, :, None] & np.tri(kept.shape[1], dtype=bool) if capture.pairs else kept
+    def _taps(self, capture: Capture, array: np.ndarray, batch: Batch, first: int) -> list[Tap]:
+        index = self.tokens.index(batch.prompts[:, None], batch.positions)
+        wanted, rows = (index >= 0) & self.tokens.kept[index], self._offsets[capture.pairs][index]
+        if capture.pairs:
+            keys = np.arange(batch.positions.max() + 1)
+            wanted, rows = wanted[:, :, None] & (keys <= batch.positions[:, :, None]), rows[:, :, None] + keys
+        places = torch.from_numpy(rows[wanted] - self.starts(capture)[first])
         cells = None if wanted.all() else torch.from_numpy(np.flatnonzero(wanted))
         pattern = "batch head query key -> (batch query key) head" if capture.pairs else "b p ... -> (b p) ..."
 
-        def sink(destination: Tensor, layer: int) -> Sink:
-            def keep(value: Tensor) -> None:
+        def tap(destination: Tensor, layer: int) -> Tap:
+            def keep(value: Tensor, batch: Batch) -> None:
                 value = rearrange(value, pattern)
                 value = value if cells is None else value.index_select(0, cells.to(value.device))
-                destination.index_copy_(0, rows, _narrow(value, destination.dtype, capture.site, layer).cpu())
+                destination.index_copy_(0, places, _narrow(value, destination.dtype, capture.site, layer).cpu())
 
-            return keep
+            return Tap(capture.site, layer, keep)
 
         by_layer = torch.from_numpy(array if "layer" in capture.dims else array[None])
-        return [((capture.site.name, layer), sink(by_layer[i], layer)) for i, layer in enumerate(capture.layers)]
+        return [tap(by_layer[i], layer) for i, layer in enumerate(capture.layers)]
 
 
 def _narrow(value: Tensor, dtype: torch.dtype, site: Site, layer: int) -> Tensor:
@@ -111,6 +123,6 @@ def _narrow(value: Tensor, dtype: torch.dtype, site: Site, layer: int) -> Tensor
     if dtype == torch.float16 and (lost := narrow.isinf() & value.isfinite()).any():
         raise ValueError(
             f"{site.name} reaches {value[lost].abs().max():.6g} in layer {layer}, which would overflow float16 "
-            "(at most 65504). Record with dtype='float32'."
+            f"(at most 65504). Record with {argument('dtype', 'float32')}."
         )
     return narrow

@@ -11,22 +11,24 @@ from tqdm import tqdm
 from entoscope.cache import selectors
 from entoscope.cache.layout import Tokens
 from entoscope.cache.selectors import Position, Selector
-from entoscope.errors import require_count
+from entoscope.errors import argument, require_count
 from entoscope.hashing import digest
 from entoscope.kernels.devices import Device
 from entoscope.memory import available_memory, in_bytes
-from entoscope.model.fingerprint import settings_hash
+from entoscope.model.forms import as_model
 from entoscope.model.generation import extend
 from entoscope.model.inputs import model_inputs
-from entoscope.model.live import LiveModel, live_model
+from entoscope.model.interface import Model
 from entoscope.progress import progress_bar
 from entoscope.recording import contents
-from entoscope.recording.capture import Recorder, plan_captures
+from entoscope.recording.capture import Capture, Recorder, plan_captures
+from entoscope.recording.replay import require_same_behaviour
 from entoscope.recording.streaming import stream
 from entoscope.sites import SITES, Site, find_site
+from entoscope.store.format import library_versions
 from entoscope.store.location import Location, Store
 from entoscope.store.reading import open_cache
-from entoscope.store.transaction import SETTINGS, check_destination, write_store
+from entoscope.store.transaction import check_destination, write_store
 
 
 def record(
@@ -50,7 +52,7 @@ def record(
     """Run `model` on `prompts`, and keep the activations at `sites` with all that reading them needs.
 
     Args:
-        model: A hub name, a folder, a `TransformerBridge` or a `transformers` causal LM. It is left as it was.
+        model: A hub name, a folder, the result of `load`, a `transformers` causal LM or a `TransformerBridge`.
         prompts: A string, token ids or a chat, or any iterable of those. None records weights alone.
         sites: By default `resid.post`, or with no prompts every site that names a weight.
         layer: Keep only these layers, of the weights too.
@@ -71,16 +73,21 @@ def record(
     batch_size = None if batch_size is None else require_count("batch_size", batch_size)
     asked = _asked_sites(sites, has_prompts=prompts is not None)
     if prompts is None and (position is not None or generate):
-        raise ValueError("position= and generate= need prompts, and there are none. Give prompts, or leave them out.")
+        raise ValueError(
+            f"{argument('position')} and {argument('generate')} need prompts, and there are none. "
+            "Give prompts, or leave them out."
+        )
     location = None if store is None else Location(store)
     if location:
         check_destination(location, overwrite)
 
-    live = live_model(model, device)
+    live = as_model(model, device)
     layers = np.unique(selectors.resolve("layer", layer, live.n_layers)).tolist()
+    if not asked:
+        live.verify()
     chosen = asked or [site for site in SITES.values() if site.weight and live.has(site, layers)]
-    for name in (*(site.name for site in chosen), *contents.weight_sites(chosen)):
-        live.require(SITES[name], layers)
+    for site in chosen:
+        live.require(site, layers)
     encoder = live.encoder(tokenizer)
     inputs = [] if prompts is None else model_inputs(live, prompts, encoder, prepend_bos=prepend_bos, truncate=truncate)
 
@@ -93,28 +100,34 @@ def record(
             "positions": digest(repr(kept_positions)),
             "dtype": dtype,
             "generate": generate,
+            "end tokens": live.end_tokens if generate else [],
             "tokenizer": encoder.vocabulary_hash() if encoder else "",
         }
-        if not overwrite and check_destination(location, overwrite, recipe):
-            return open_cache(location.url)
+    is_there = location is not None and not overwrite and check_destination(location, overwrite, recipe)
+    live.verify(chosen, layers, inputs[0] if inputs else None)
+    captures = plan_captures(live, chosen, layers) if inputs else []
+    if location and is_there:
+        return _finished(location, live, captures)
 
-    live.verify(chosen, layers)
     attrs = contents.provenance(live, encoder) | kept_positions | {"dtype": dtype, "generate": generate}
     attrs["prepend_bos"] = live.default_bos if prepend_bos is None else bool(prepend_bos)
     nodes = contents.model_nodes(live, encoder, chosen, layers)
-    recorder = None
+    recorder, all_tokens = None, ""
     if inputs:
-        tokens = _tokens(inputs, extend(live, inputs, generate, batch_size, progress) if generate else inputs, position)
-        attrs["run"] = digest(live.fingerprint, tokens.ids, tokens.lengths)
+        places = [(capture.site.name, layer) for capture in captures for layer in capture.layers]
+        extended, seen = extend(live, inputs, generate, places, batch_size, progress) if generate else (inputs, {})
+        tokens = _tokens(inputs, extended, position)
+        all_tokens = digest(live.identity.weights, tokens.ids, tokens.lengths)
+        attrs["run"] = digest(all_tokens, live.identity.fingerprint, _hook_mark(live))
         nodes["tokens"] = tokens.node()
         nodes |= contents.activation_nodes(live, chosen, layers)
-        recorder = Recorder(live, tokens, plan_captures(live, chosen, layers), dtype, batch_size)
+        recorder = Recorder(live, tokens, captures, dtype, batch_size, seen)
     nodes["/"] = xr.Dataset(attrs=attrs)
 
     with progress_bar(progress, "Recording", len(recorder.tokens.ids) if recorder else 0, " tokens") as bar:
         if location is None:
             return _in_memory(nodes, recorder, bar)
-        with write_store(location, attrs, recipe | {"tokens": attrs.get("run", "")}, overwrite) as writer:
+        with write_store(location, attrs, recipe | {"tokens": all_tokens}, overwrite) as writer:
             writer.write_nodes(nodes)
             if recorder:
                 stream(recorder, writer, bar.update)
@@ -140,7 +153,7 @@ def _in_memory(nodes: dict[str, xr.Dataset], recorder: Recorder | None, bar: tqd
 def _checked_dtype(dtype: Any) -> str:
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     if name not in ("float32", "float16"):
-        raise ValueError(f"Activations cannot be kept as dtype={dtype!r}. Use 'float32' or 'float16'.")
+        raise ValueError(f"Activations cannot be kept as {argument('dtype', dtype)}. Use 'float32' or 'float16'.")
     return name
 
 
@@ -181,11 +194,32 @@ def _tokens(prompts: list[np.ndarray], extended: list[np.ndarray], position: Pos
     return tokens
 
 
-def _model_recipe(model: LiveModel) -> dict[str, Any]:
+def _hook_mark(model: Model) -> str:
     """What a hook does cannot be compared, so a run with the caller's hooks never counts as the same as another."""
-    versions = contents.library_versions()
-    libraries = ", ".join(f"{name} {versions[f'{name}_version']}" for name in ("transformers", "transformer_lens"))
+    return uuid.uuid4().hex if model.hooks else ""
+
+
+def _model_recipe(model: Model) -> dict[str, Any]:
+    versions = library_versions()
     return {
-        "model": model.fingerprint + (uuid.uuid4().hex if model.has_user_hooks() else ""),
-        f"{SETTINGS} ({libraries})": settings_hash(model.bridge),
+        "model": model.identity.weights + _hook_mark(model),
+        "settings": model.identity.settings,
+        "libraries": [
+            versions[f"{name}_version"] for name in ("entoscope", "torch", "transformers", "transformer_lens")
+        ],
     }
+
+
+def _finished(location: Location, model: Model, captures: list[Capture]) -> xr.DataTree:
+    """The store that is there, once the model has repeated one of its prompts."""
+    cache = open_cache(location.url)
+    if captures:
+        recorder = Recorder(model, Tokens.of(cache), captures, "float32")
+        written = {capture: int(recorder.starts(capture)[-1]) for capture in captures}
+        require_same_behaviour(
+            recorder,
+            location.name,
+            written,
+            lambda capture, rows: cache[capture.path].variable.isel(row=rows, pair=rows, missing_dims="ignore").values,
+        )
+    return cache

@@ -7,6 +7,7 @@ import numpy as np
 from entoscope.kernels.devices import sized_for
 from entoscope.memory import release_freed_memory
 from entoscope.recording.capture import Recorder
+from entoscope.recording.replay import require_same_behaviour
 from entoscope.store.writer import StoreWriter
 
 # A window is sorted by length into batches, so it must hold a few of them.
@@ -20,6 +21,8 @@ def stream(recorder: Recorder, store: StoreWriter, advance: Callable[[int], obje
         capture: store.array(capture.path, capture.dims, capture.shape(recorder.starts(capture)[-1]), recorder.dtype)
         for capture in recorder.captures
     }
+    written = {capture: writer.written for capture, writer in writers.items()}
+    require_same_behaviour(recorder, store.name, written, lambda capture, rows: writers[capture].read(rows))
     tokens_before, count = recorder.tokens.starts, len(recorder.tokens.lengths)
     first = min(_last_up_to(recorder.starts(capture), writer.written) for capture, writer in writers.items())
     advance(int(tokens_before[first]))

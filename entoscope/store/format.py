@@ -29,3 +29,8 @@ def library_versions() -> dict[str, str]:
 
     libraries = ("entoscope", "torch", "transformers", "transformer_lens", "xarray", "zarr")
     return {f"{name}_version": installed(name) for name in libraries}
+
+
+def same_model(a: Any, b: Any) -> bool:
+    """Whether two fingerprints agree. One is a hash of weights, then one of settings, which format 1 did not keep."""
+    return all(x == y for x, y in zip(str(a).split("-", 1), str(b).split("-", 1), strict=False))

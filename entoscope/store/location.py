@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from entoscope.errors import first_line
+from entoscope.errors import argument, first_line
 from entoscope.files import write_text
 from entoscope.hashing import digest
 from entoscope.store.format import FORMAT, is_ours
@@ -101,7 +101,8 @@ class Location:
         """A hidden neighbour of a local store."""
         return Path(self.path).with_name(f".{Path(self.path).name}.{role}")
 
-    def damaged(self, cause: str, remedy: str = "Copy it again, or record it with overwrite=True.") -> StoreError:
+    def damaged(self, cause: str, remedy: str = "") -> StoreError:
+        remedy = remedy or f"Copy it again, or record it with {argument('overwrite', True)}."
         return StoreError(f"Store {self.name!r} is damaged: {cause}. {remedy}")
 
 

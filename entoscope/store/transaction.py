@@ -17,15 +17,12 @@ from typing import Any
 import xarray as xr
 from filelock import FileLock, Timeout
 
+from entoscope.errors import argument
 from entoscope.store.format import NODES, require_cache
 from entoscope.store.location import Location, Store, StoreError
 from entoscope.store.reading import plain
+from entoscope.store.recipes import Recipe, differences
 from entoscope.store.writer import StoreWriter
-
-Recipe = Mapping[str, Any]
-
-# Other versions of a model's libraries name its settings differently, so each has a key of its own in a recipe.
-SETTINGS = "model settings"
 
 _NODES = "|".join(NODES)
 _OUR_FILE = re.compile(rf"(({_NODES})/(.+/)?)?zarr\.json|({_NODES})/.+/c(/\d+)+")
@@ -57,15 +54,14 @@ def check_destination(location: Location, overwrite: bool, recipe: Recipe | None
     if overwrite and not location.is_local:
         raise StoreError(
             f"Store {location.name!r} cannot be replaced safely, since its backend cannot rename a folder at once. "
-            "Write to a new path instead of passing overwrite=True."
+            f"Write to a new path instead of passing {argument('overwrite', True)}."
         )
     if overwrite or recipe is None:
         return False
     held = root["attributes"].get("store_recipe", {})
-    compared = (key for key in recipe if key in held or not key.startswith(SETTINGS))
-    if differing := [key for key in compared if held.get(key) != recipe[key]]:
+    if differing := differences(held, recipe):
         cause = "a cache" if "saved" in (*held, *recipe) else f"a recording with different {', '.join(differing)}"
-        remedy = ", or pass overwrite=True to replace it" if location.is_local else ""
+        remedy = f", or pass {argument('overwrite', True)} to replace it" if location.is_local else ""
         raise FileExistsError(f"Store {location.name!r} already holds {cause}. Choose another path{remedy}.")
     return "store_checksum" in root["attributes"]
 
@@ -81,13 +77,13 @@ def write_store(
         draft = _draft_for(location, recipe) if overwrite and location.read_root() else location
         is_new = _claim(draft, attrs, recipe)
         try:
-            writer = StoreWriter(draft)
+            writer = StoreWriter(draft, location.name)
             yield writer
             writer.finish()
         except BaseException as error:
             if is_new and (not resumable or isinstance(error, ValueError)):  # the same call would fail again
                 draft.fs.rm(draft.path, recursive=True)
-            elif isinstance(error, OSError):
+            elif isinstance(error, OSError) and not isinstance(error, FileExistsError):
                 raise OSError(
                     error.errno,
                     f"Writing store {location.name!r} stopped: {error.strerror or error}. What was written is kept: "

@@ -35,6 +35,9 @@ class ArrayWriter:
                 return index * self.step
         return self.length
 
+    def read(self, rows: slice) -> np.ndarray:
+        return self._array[self._span(rows.start, rows.stop)]
+
     def append(self, start: int, values: np.ndarray) -> None:
         """Take the rows from `start` on. Those already written are passed over, and a part of a chunk is held back."""
         values = values[self._span(max(self.written - start, 0), None)]
@@ -59,10 +62,10 @@ class ArrayWriter:
 
 
 class StoreWriter:
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, name: str) -> None:
         import zarr
 
-        self._location, self._files = location, location.files()
+        self.name, self._location, self._files = name, location, location.files()
         self._store = location.zarr_store(read_only=False)
         self._root = zarr.open_group(self._store, mode="r+", zarr_format=3, use_consolidated=False)
 

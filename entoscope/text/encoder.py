@@ -1,5 +1,6 @@
 """A private copy of a `transformers` tokenizer, so that the caller's is never changed."""
 
+import abc
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from entoscope.errors import first_line
+from entoscope.errors import argument, first_line
 from entoscope.hashing import digest
 from entoscope.text.labels import vocabulary_from_json
 
@@ -16,7 +17,7 @@ Chat = Sequence[Mapping[str, Any]]
 _json_by_tokenizer: "weakref.WeakKeyDictionary[Any, tuple[int, bytes]]" = weakref.WeakKeyDictionary()
 
 
-def load_tokenizer(source: Any) -> Any:
+def load_tokenizer(source: Any, revision: str | None = None) -> Any:
     """The `transformers` tokenizer that `source` names: a hub name, a folder, or the tokenizer itself."""
     if not isinstance(source, str | os.PathLike):
         return source
@@ -24,7 +25,7 @@ def load_tokenizer(source: Any) -> Any:
 
     remedy = "Check the name, or pass a tokenizer object."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(os.fspath(source), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(os.fspath(source), revision=revision, trust_remote_code=False)
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"No tokenizer loads from {str(source)!r}: {first_line(error)} {remedy}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what a folder with no tokenizer files gives
@@ -32,11 +33,23 @@ def load_tokenizer(source: Any) -> Any:
     return tokenizer
 
 
+class HasTokenizer(abc.ABC):
+    """A model, which may be given wherever a tokenizer is."""
+
+    name: str
+
+    @abc.abstractmethod
+    def own_tokenizer(self) -> Any:
+        """None if it has none."""
+
+
 class Encoder:
     """A tokenizer's vocabulary, special tokens and chat template."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.source = load_tokenizer(tokenizer)
+        self.source = tokenizer.own_tokenizer() if isinstance(tokenizer, HasTokenizer) else load_tokenizer(tokenizer)
+        if self.source is None and isinstance(tokenizer, HasTokenizer):
+            raise ValueError(f"No tokenizer was found for {tokenizer.name!r}. Give one to load as tokenizer=.")
         backend = getattr(self.source, "backend_tokenizer", None)
         if backend is None:
             raise ValueError(
@@ -55,7 +68,7 @@ class Encoder:
         for token in (self.source.bos_token_id, self.source.eos_token_id):
             if token is not None:
                 return token
-        raise ValueError("This tokenizer has no BOS or EOS token to prepend. Pass prepend_bos=False.")
+        raise ValueError(f"This tokenizer has no BOS or EOS token to prepend. Pass {argument('prepend_bos', False)}.")
 
     @property
     def has_bos(self) -> bool:
@@ -67,15 +80,18 @@ class Encoder:
         return digest(orjson.dumps(parts | dict.fromkeys(("post_processor", "padding", "truncation"))))
 
     def render(self, chat: Chat) -> str:
-        """A chat as text, ready for the assistant's turn."""
+        """A chat as text, ready for the assistant to begin its turn, or to go on with one that the chat ends on."""
         if not all(isinstance(turn, Mapping) and None not in map(turn.get, ("role", "content")) for turn in chat):
             raise ValueError(f"{str(chat)[:80]} is not a chat. Give each message a 'role' and a 'content'.")
         if not self.source.chat_template:
             raise ValueError(
                 f"Tokenizer {self.source.name_or_path!r} has no chat template. Use a chat model, or give plain text."
             )
+        begun = str(chat[-1]["role"]).lower() in ("assistant", "model")
         try:
-            return self.source.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=True)
+            return self.source.apply_chat_template(
+                list(chat), tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+            )
         except Exception as error:  # a template is a small program, and may raise anything
             raise ValueError(
                 f"The chat template refuses {str(chat)[:80]}: {first_line(error)} Mend the chat."

@@ -40,11 +40,6 @@ def _byte_alphabet() -> dict[int, int]:
     return {byte: byte for byte in visible} | {0x100 + i: byte for i, byte in enumerate(hidden)}
 
 
-def variable(dims: Sequence[Any], values: Any) -> xr.Variable:
-    """xarray would otherwise search a whole array of labels for dates."""
-    return xr.Variable(dims, values, fastpath=values.ndim > 0)
-
-
 def data_array(name: str, data: xr.Variable, coords: Mapping[Any, Any]) -> xr.DataArray:
     """DataArray's own constructor would deep-copy each label among `coords`, one by one."""
     return xr.Dataset({name: data}, coords)[name]

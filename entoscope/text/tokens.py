@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 
 from entoscope.errors import is_integer
+from entoscope.internals.of_xarray import text_variable
 from entoscope.text.encoder import Encoder
-from entoscope.text.labels import variable
 from entoscope.text.prompts import as_ids, as_text, choose_bos, needs_bos, split_prompts
 
 Side = Literal["left", "right"]
@@ -55,7 +55,7 @@ def token_table(
     arrays = {"token": token, "str_token": encoder.vocabulary.labels(token), "attention_mask": mask}
     arrays |= {"special": special, "start": start, "end": end}
     coords = {"prompt": np.arange(len(ids)), "position": place - width * (padding_side == "left")}
-    variables = {name: variable(("prompt", "position"), values) for name, values in arrays.items()}
+    variables = {name: text_variable(("prompt", "position"), values) for name, values in arrays.items()}
     return xr.Dataset(variables, coords | {"prompt_length": ("prompt", lengths)})
 
 
@@ -94,7 +94,7 @@ def decode(tokenizer: Any, tokens: Any, *, skip_special: bool = False) -> xr.Dat
 def vocabulary(tokenizer: Any) -> xr.DataArray:
     """The label of every token, over `vocab`."""
     known = Encoder(tokenizer).vocabulary
-    labels = variable(("vocab",), known.first_labels(known.size))
+    labels = text_variable(("vocab",), known.first_labels(known.size))
     return xr.DataArray(labels, {"vocab": np.arange(known.size)}, name="str_token")
 
 

@@ -48,7 +48,7 @@ def save_translators(translators: xr.Dataset, folder: str | os.PathLike[str]) ->
         "base_model_revision": attrs.get("base_model_revision") or None,
         "unembed_hash": None,
         "lens_type": "linear_tuned_lens",
-    } | ({"compatibility_mode": True} if attrs.get("compatibility_mode") else {})
+    } | {name: attrs[name] for name in ("compatibility_mode", "base_model_fingerprint") if attrs.get(name)}
     tensors = {
         f"{state}.{name}": torch.tensor(np.array(translators[name].values[i], dtype=np.float32))
         for i, state in enumerate(states)
@@ -135,7 +135,7 @@ def _read_published(folder: Path) -> xr.Dataset:
             "base_model_revision": str(config.get("base_model_revision") or ""),
             "num_hidden_layers": max(int(config.get("num_hidden_layers") or 0), states[-1] + 1),
             "compatibility_mode": bool(config.get("compatibility_mode")),
-        }
+        } | {name: str(config[name]) for name in ("base_model_fingerprint",) if config.get(name)}
         return translator_dataset(weight.numpy(), bias.numpy(), states, attrs)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from entoscope.errors import summarise
+from entoscope.errors import argument, summarise
 from entoscope.sites import Site
-from entoscope.store.format import require_cache
+from entoscope.store.format import require_cache, same_model
 from entoscope.translators.files import checked_dataset, read_translators
 from entoscope.translators.hub import FIT, hub_id, is_hub_id
 
@@ -21,7 +21,7 @@ def load_translators(source: Translators, cache: xr.DataTree) -> xr.Dataset:
     """Translators for this cache's model: `weight` over `(state, d_out, d_model)` and `bias` over `(state, d_out)`.
 
     `source` is a folder, a Jacobian lens file, an id on the tuned-lens hub space, or a Dataset to check. None looks
-    up the tokenizer's name, or else the model's, and refuses translators made for another model.
+    up the tokenizer's name, or else the model's, and refuses translators made for another model or checkpoint.
     """
     require_cache(cache)
     return translators_for(source, cache.attrs)
@@ -66,9 +66,22 @@ def _look_up(model: Mapping[Any, Any]) -> xr.Dataset:
     if hub_id(made_for).lower() != hub_id(model["model"]).lower():
         raise ValueError(
             f"The translators found under {name!r} were made for {made_for!r}, not {model['model']!r}. "
-            f"Name them with translators= if that is the same model. {FIT}"
+            f"Name them with {argument('translators')} if that is the same model. {FIT}"
+        )
+    if not _is_their_checkpoint(translators.attrs, model):
+        which = f"revision {model['branch']!r}" if model.get("branch", "") not in ("", "main") else "other weights"
+        raise ValueError(
+            f"The translators found under {name!r} were made for one checkpoint of it, and this run may be of another "
+            f"({which}). Name them with {argument('translators', name)} to use them all the same. {FIT}"
         )
     return translators
+
+
+def _is_their_checkpoint(translators: Mapping[Any, Any], model: Mapping[Any, Any]) -> bool:
+    if "base_model_fingerprint" in translators:
+        return same_model(translators["base_model_fingerprint"], model["fingerprint"])
+    branch = model.get("branch", "main" if model["revision"] else "")  # format 1 has a revision only for main
+    return (translators["base_model_revision"] or "main") in (branch, model["revision"])
 
 
 def translators_for_site(source: Translators, cache: xr.DataTree, layers: np.ndarray | None, site: Site) -> xr.Dataset:

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import entoscope as es
 from tests import tiny
@@ -27,10 +26,6 @@ def case(family):
 
 def shorter(cache, site, **options):
     return es.activations(cache, site, prompt=0, position=range(7), **options)
-
-
-def bridged(model):
-    return build_bridge_from_module(model, type(model).__name__, hf_config=model.config)
 
 
 @every_family
@@ -111,7 +106,7 @@ def test_half_precision_models_are_read_in_float32(family, dtype):
 @pytest.mark.parametrize("family", list(tiny.FAMILIES))
 def test_a_bridge_in_compatibility_mode_gives_the_same_probabilities(family):
     oracle, expected, _ = case(family)
-    bridge = bridged(tiny.fresh(family))
+    bridge = tiny.bridged(tiny.fresh(family))
     es.record(bridge, PROMPTS)
     bridge.enable_compatibility_mode(disable_warnings=True)
     cache = es.record(bridge, PROMPTS, list(expected))
@@ -153,3 +148,44 @@ def test_a_model_that_computes_something_else_is_refused():
         es.record(model, PROMPTS, "mlp.post")
     with pytest.raises(ValueError, match="scale_attn_weights"):
         es.record(tiny.build("gpt2", tiny.FAMILIES["GPT-2"][1] | {"scale_attn_weights": False}), PROMPTS)
+
+
+@pytest.mark.parametrize("form", ["object", "bridge", "folder"])
+def test_a_model_that_is_not_causal_is_refused(form, tmp_path):
+    model = tiny.build("gemma3_text", tiny.FAMILIES["Gemma-3"][1] | {"use_bidirectional_attention": True})
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="not causal"):
+        es.record(tmp_path if form == "folder" else tiny.bridged(model) if form == "bridge" else model, PROMPTS)
+
+
+_GROUPED = tiny.FAMILIES["Qwen2"][1]
+_EXPERTS = {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
+_LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 5}
+UNLISTED = {
+    "deepseek_v3": _GROUPED
+    | _EXPERTS
+    | _LATENT
+    | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 3},
+    "gpt_oss": _GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 8},
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention", "conv"]},
+    "mamba": {"hidden_size": tiny.WIDTH, "num_hidden_layers": tiny.LAYERS},
+    "gpt_bigcode": tiny.FAMILIES["GPT-2"][1] | {"scale_attn_by_inverse_layer_idx": False},
+}
+
+
+@pytest.mark.parametrize("kind", UNLISTED)
+def test_in_other_families_each_site_is_read_or_refused_with_a_reason(kind):
+    model = tiny.build(kind, UNLISTED[kind])
+    cache = es.record(model, PROMPTS, generate=2)
+    last = es.logit_lens(shorter(cache, "resid.post", layer=-1), cache)
+    assert_reads_as(last, model(torch.tensor(PROMPTS[:1])).logits[0])
+    assert es.record(model).attrs["n_layers"] == tiny.LAYERS
+    for site in es.SITES:
+        for layer in (None, 0, 1):
+            try:
+                cache = es.record(model, PROMPTS, site, layer=layer)
+            except ValueError as error:
+                assert re.search(f"'{site}'.*: .*Choose another site|differs in size|has no site", str(error))
+            else:
+                assert shorter(cache, site).notnull().all()

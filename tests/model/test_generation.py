@@ -27,7 +27,8 @@ def greedy(model, ids, count):
 def test_a_batch_is_continued_as_each_prompt_alone(family, as_bridge):
     model, prompts = tiny.fresh(family), tiny.prompts(3, 8, 6)
     expected = [greedy(model, prompt, 5) for prompt in prompts]
-    model.generation_config.update(do_sample=True, repetition_penalty=5.0)
+    model.generation_config.update(do_sample=True, repetition_penalty=5.0, stop_strings=["a"], min_new_tokens=9)
+    model.generation_config.update(suppress_tokens=[ids[-1] for ids in expected], forced_eos_token_id=7)
     if as_bridge:
         model = build_bridge_from_module(model, type(model).__name__, hf_config=model.config)
     cache = es.record(model, prompts, generate=5)
@@ -70,3 +71,26 @@ def test_the_command_follows_a_target_through_a_generated_answer(tmp_path, capsy
     out = capsys.readouterr().out
     assert all(text in out for text in ("2 :", "+3 ", "+4 ", "Target ␣cat"))
     assert out.rstrip().endswith(f"#{last.target_rank.item():.0f}")
+
+
+@pytest.mark.slow
+def test_a_chat_that_ends_on_the_assistant_is_continued(real):
+    chat = [{"role": "user", "content": "Capital of France?"}, {"role": "assistant", "content": "The capital is"}]
+    cache = es.record(real(CHAT_MODEL), chat)
+    last = es.logit_lens(es.activations(cache, "resid.post", layer=-1, position=-1, prompt=0), cache)
+    assert last.input_str_token == " is" and last.str_token[0] == " Paris"
+    assert es.tokenize(CHAT_MODEL, chat).token.values[0].tolist() == ids_of(cache)
+
+
+def test_across_a_rotary_switch_the_activations_are_those_that_chose_the_tokens():
+    rotary = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 1e4}
+    model_type, settings = tiny.FAMILIES["Phi-3"]
+    model = tiny.build(model_type, settings | {"original_max_position_embeddings": 16, "rope_parameters": rotary})
+    prompts = tiny.prompts(14, 5, 18)
+    cache = es.record(model, prompts, generate=5)
+    for i, prompt in enumerate(prompts):
+        ids = ids_of(cache, i)
+        assert ids == greedy(model, prompt, 5)
+        x = es.activations(cache, "resid.post", prompt=i, layer=-1, position=range(len(prompt) - 1, len(ids)))
+        expected = [model(torch.tensor([ids[:n]])).logits[0, -1].max() for n in range(len(prompt), len(ids) + 1)]
+        assert_close(es.logit_lens(x, cache).logit[:, 0], expected)

@@ -51,8 +51,8 @@ def whole():
 
 @pytest.fixture
 def tokens_run(monkeypatch):
-    counts, run = [], capture.run
-    monkeypatch.setattr(capture, "run", lambda b, ids, *a, **k: counts.append(ids.numel()) or run(b, ids, *a, **k))
+    counts, run = [], es.Model.run
+    monkeypatch.setattr(es.Model, "run", lambda m, b, *a, **k: counts.append(b.tokens.numel()) or run(m, b, *a, **k))
     return counts
 
 
@@ -77,15 +77,15 @@ def interrupt(patch, after, error=KeyboardInterrupt):
     """Stop the recording as it begins a window, after `after` of them."""
     calls, record_window = iter(range(after)), capture.Recorder.record
 
-    def stopping(*arguments):
+    def stopping(*arguments, **options):
         if next(calls, None) is None:
             raise error
-        return record_window(*arguments)
+        return record_window(*arguments, **options)
 
     patch.setattr(capture.Recorder, "record", stopping)
 
 
-def test_an_interrupted_recording_resumes_and_a_finished_one_runs_nothing(store, whole, monkeypatch, tokens_run):
+def test_an_interrupted_recording_resumes_and_a_finished_one_repeats_one_prompt(store, whole, monkeypatch, tokens_run):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, after=6)
         make(store)
@@ -96,7 +96,7 @@ def test_an_interrupted_recording_resumes_and_a_finished_one_runs_nothing(store,
     assert 0 < sum(tokens_run) < sum(map(len, PROMPTS))
     tokens_run.clear()
     assert_same_cache(make(store), whole, atol=1e-4)
-    assert not tokens_run
+    assert tokens_run == [max(map(len, PROMPTS))]
 
 
 @pytest.mark.parametrize(

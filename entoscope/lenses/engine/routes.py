@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from entoscope.cache import layout
+from entoscope.cache.bases import basis_of
 from entoscope.cache.selectors import as_slice
+from entoscope.kernels.basis import Basis
 from entoscope.kernels.devices import to_tensor
 from entoscope.kernels.projections import Parts, sum_parts, translate_vectors, writes
 from entoscope.kernels.readout import Readout, build_readout, shared_matrix
@@ -47,50 +49,48 @@ class Projector:
         self._route, self._cache, self._device = route, cache, device
         self._site = SITES[route.site] if route.site else None
         self._heads, self._neurons = heads, neurons
-        self._held: tuple[int, Tensor, float] | None = None
+        self._held: tuple[int, Basis] | None = None
 
     def vectors(self, slab: Slab) -> Float[Tensor, "row head_part neuron_part d_model"]:
         if slab.values.ndim == 4:
             vectors = sum_parts(slab.values, self._heads, self._neurons)
         else:
-            basis, factor = self._basis(slab.labels)
-            vectors = writes(slab.values, basis, self._heads, self._neurons)
-            vectors = vectors if factor == 1.0 else vectors * factor
+            basis = self._basis(slab.labels)
+            vectors = writes(slab.values, basis.weight, self._heads, self._neurons)
+            vectors = vectors if basis.multiplier == 1.0 else vectors * basis.multiplier
         return self._translated(vectors, slab.labels)
 
     def subspaces(
         self, slab: Slab
     ) -> list[tuple[np.ndarray, Float[Tensor, "row rank"], Float[Tensor, "rank d_model"]]]:
         """For each head part and neuron part: its wanted cells, and their vectors as coefficients and a basis."""
-        basis, factor = self._basis(slab.labels)
-        heads = self._heads or [slice(i, i + 1) for i in range(basis.shape[0])]
-        neurons = self._neurons or [slice(i, i + 1) for i in range(basis.shape[1])]
+        weight, multiplier, *_ = self._basis(slab.labels)
+        heads = self._heads or [slice(i, i + 1) for i in range(weight.shape[0])]
+        neurons = self._neurons or [slice(i, i + 1) for i in range(weight.shape[1])]
         found = []
         for i, j in np.argwhere((slab.cells >= 0).any(0)):
             wanted = slab.cells[:, i, j] >= 0
             coefficients = slab.values[:, heads[i]][:, :, neurons[j]].flatten(1)[torch.from_numpy(wanted)]
-            directions = self._translated(basis[heads[i]][:, neurons[j]].flatten(0, 1) * factor, slab.labels)
+            directions = self._translated(weight[heads[i]][:, neurons[j]].flatten(0, 1) * multiplier, slab.labels)
             found.append((slab.cells[wanted, i, j], coefficients, directions))
         return found
 
-    def _basis(self, labels: dict[str, np.ndarray]) -> tuple[Float[Tensor, "head neuron d_model"], float]:
-        """What each labelled neuron writes for each unit of its activation, and a constant factor on that."""
+    def _basis(self, labels: dict[str, np.ndarray]) -> Basis:
+        """What each labelled neuron writes for each unit of its activation."""
         attrs, neurons = self._cache.attrs, labels["neuron"]
         if not (self._site and self._site.through):
             coordinates = functional.one_hot(torch.tensor(neurons[None]), attrs["d_model"])
-            return coordinates.to(self._device, torch.float32), 1.0
+            return Basis(coordinates.to(self._device, torch.float32))
         layer = int(labels["layer"][0])
         if not self._held or self._held[0] != layer:
-            node = layout.site_node(self._cache, "weights", self._site.through)
-            factor = attrs["residual_multiplier"]
-            if self._site.space == "match":
-                factor = float(layout.layer_slice(node, "attention_scale", layer))
-            self._held = layer, to_tensor(layout.layer_slice(node, "weight", layer), self._device), factor
-        _, weight, factor = self._held
-        if "head" not in self._site.axes:
-            return weight[None, as_slice(neurons)], factor
-        heads = labels["head"] // (attrs["n_heads"] // len(weight))  # a query head's own key head
-        return weight[as_slice(heads)][:, as_slice(neurons)], factor
+            self._held = layer, basis_of(self._cache, self._site, layer, self._device)
+        basis = self._held[1]
+        weight = basis.weight
+        if "head" in self._site.axes:
+            weight = weight[
+                as_slice(labels["head"] // (attrs["n_heads"] // len(weight)))
+            ]  # a query head's own key head
+        return basis._replace(weight=weight[:, as_slice(neurons)])
 
     def _translated(self, vectors: Tensor, labels: dict[str, np.ndarray]) -> Tensor:
         translators, site = self._route.translators, self._site

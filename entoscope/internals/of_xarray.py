@@ -1,0 +1,66 @@
+"""xarray's private names."""
+
+import abc
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends import BackendArray
+
+_MOST_WRAPPERS = 8
+
+
+class LazyArray(BackendArray, abc.ABC):
+    """An array that is read only when and where it is indexed."""
+
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+
+    @abc.abstractmethod
+    def read(self, chosen: dict[str, np.ndarray]) -> np.ndarray:
+        """The values at these indices along each dimension, none of them empty."""
+
+    def variable(self) -> xr.Variable:
+        """Without xarray's lazy wrappers, it is read at once."""
+        try:
+            from xarray.core import indexing
+
+            data = indexing.MemoryCachedArray(indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(self)))
+        except (ImportError, AttributeError):
+            data = self._get((slice(None),) * len(self.shape))
+        return xr.Variable(self.dims, data)
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        from xarray.core import indexing
+
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._get)
+
+    def _get(self, key: tuple[Any, ...]) -> np.ndarray:
+        chosen = {dim: np.arange(size)[part] for dim, size, part in zip(self.dims, self.shape, key, strict=True)}
+        shape = [len(indices) for indices in chosen.values() if indices.ndim]
+        if not all(shape):
+            return np.empty(shape, self.dtype)
+        return self.read({dim: np.atleast_1d(indices) for dim, indices in chosen.items()}).reshape(shape)
+
+
+def unread_source(variable: xr.Variable) -> LazyArray | None:
+    """The lazy array that `variable` is the whole of, if that can be told."""
+    with contextlib.suppress(AttributeError):
+        data: Any = variable._data
+        for _ in range(_MOST_WRAPPERS):
+            if isinstance(data, LazyArray):
+                return data if (data.dims, data.shape) == (variable.dims, variable.shape) else None
+            if hasattr(data, "key") and not all(isinstance(k, slice) and k.step in (None, 1) for k in data.key.tuple):
+                return None
+            data = data.array
+    return None
+
+
+def text_variable(dims: Sequence[Any], values: Any) -> xr.Variable:
+    """A variable of labels, which xarray would otherwise search whole for dates."""
+    try:
+        return xr.Variable(dims, values, fastpath=values.ndim > 0)
+    except TypeError:
+        return xr.Variable(dims, values)

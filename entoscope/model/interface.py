@@ -1,0 +1,237 @@
+"""A model, as the rest of entoscope sees it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from entoscope.errors import argument
+from entoscope.kernels.basis import Numbers
+from entoscope.kernels.readout import Readout, build_readout
+from entoscope.model import checks, parameters
+from entoscope.model.checks import Place
+from entoscope.model.identity import Identity
+from entoscope.model.passes import Runner
+from entoscope.model.taps import Batch, Tap
+from entoscope.sites import BLOCK_OUTPUT, SITES, Site
+from entoscope.text.encoder import Encoder, HasTokenizer
+
+OwnLogits = Callable[[Batch, bool], Tensor]  # the caller's model on a batch, with their hooks or without
+
+
+@dataclasses.dataclass
+class Findings:
+    """What has been learnt about a model, which holds for as long as it is unchanged."""
+
+    name: str
+    identity: Identity
+    find_tokenizer: Callable[[], Any]
+    revision: str = ""  # the commit on the hub
+    branch: str = ""  # what was asked for, or "main" if the weights are those that its name gives today
+    owned: bool = False  # so its weights never change, and caches may refer to them
+    probe_state: Tensor | None = None  # set once its readout has passed
+    is_causal: bool = False
+    verdicts: dict[Place, str | None] = dataclasses.field(default_factory=dict)
+    remembered: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+class Model(HasTokenizer):
+    """A language model that is ready to run. `load` gives one, and it goes wherever a model does."""
+
+    def __init__(self, runner: Runner, findings: Findings, own_logits: OwnLogits | None = None) -> None:
+        self._runner, self._found, self._own_logits = runner, findings, own_logits
+        self._bridge = bridge = runner.bridge
+        self.name, self.revision, self.identity = findings.name, findings.revision, findings.identity
+        self.n_layers, self.n_heads = runner.n_layers, int(getattr(bridge.cfg, "n_heads", 0) or 0)
+        self.d_model, self.vocab, self.context = parameters.width(bridge), len(bridge.W_E), int(bridge.cfg.n_ctx)
+        self.device, self.dtype = runner.device, runner.dtype
+        self.default_bos = bool(bridge.cfg.default_prepend_bos)
+        self.hooks = runner.user_code.places  # where the caller's own code is
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r}: {self.n_layers} layers, width {self.d_model}, {self.dtype} on {self.device}>"
+
+    def facts(self) -> dict[str, Any]:
+        """What a cache keeps about its model."""
+        return {
+            "model": self.name,
+            "fingerprint": self.identity.fingerprint,
+            "architecture": str(self._bridge.cfg.architecture),
+            "revision": self.revision,
+            "branch": self._found.branch,
+            "model_dtype": str(self.dtype).removeprefix("torch."),
+            "compatibility_mode": bool(self._bridge.compatibility_mode),
+            "n_layers": self.n_layers,
+            "n_heads": self.n_heads,
+            "d_model": self.d_model,
+            "residual_multiplier": parameters.residual_multiplier(self._bridge),
+        } | ({"hooks": self.hooks} if self.hooks else {})
+
+    @property
+    def config(self) -> Any:
+        """Its `transformers` config."""
+        return self._bridge.original_model.config
+
+    @property
+    def end_tokens(self) -> list[int]:
+        settings = getattr(self._bridge.original_model, "generation_config", None) or self.config
+        return [] if settings.eos_token_id is None else np.atleast_1d(settings.eos_token_id).tolist()
+
+    @functools.cached_property
+    def rotary_switch(self) -> int:
+        """The length past which long-context rotary embeddings change at every position, or 0."""
+        rotary = getattr(self.config, "rope_parameters", None) or {}
+        return rotary.get("original_max_position_embeddings", 0) if rotary.get("rope_type") == "longrope" else 0
+
+    def own_tokenizer(self) -> Any:
+        given = self._bridge.tokenizer
+        return self.once("tokenizer", self._found.find_tokenizer) if given is None else given
+
+    def encoder(self, tokenizer: Any) -> Encoder | None:
+        """The tokenizer given, or else the model's own, if it can be found."""
+        tokenizer = self.own_tokenizer() if tokenizer is None else tokenizer
+        return None if tokenizer is None else Encoder(tokenizer)
+
+    def once(self, key: Any, compute: Callable[[], Any]) -> Any:
+        """What `compute` gives, which is kept until the model changes."""
+        if key not in self._found.remembered:
+            self._found.remembered[key] = compute()
+        return self._found.remembered[key]
+
+    def run(self, batch: Batch, taps: Sequence[Tap] = (), **options: Any) -> Float[Tensor, "batch position d_model"]:
+        """The final state of `batch`, with `taps` called on the way. The options are those of `Runner.run`."""
+        if self.hooks and self._has_unseen_hooks:
+            self._compare_with_own(batch, user_hooks=True)
+        return self._runner.run(batch, taps, **options)
+
+    def readout(self) -> Readout:
+        return build_readout(*self.readout_numbers(), self.device)
+
+    def readout_numbers(self) -> Numbers:
+        def numbers() -> Numbers:
+            arrays, settings = parameters.readout_numbers(self._bridge)
+            tables = {name: x for name, x in arrays.items() if isinstance(x, Tensor) and not self._found.owned}
+            return arrays | {name: _stacked([table])[0] for name, table in tables.items()}, settings
+
+        return self.once("readout", numbers)
+
+    def weights(self, site: Site, layers: list[int]) -> Tensor | list[Tensor]:
+        """The site's vectors in each layer, which will never change: the model's own, or a copy that caches share."""
+        if self._found.owned:
+            return [self._weight(site, layer) for layer in layers]
+        held, copy = self._found.remembered.get(site.name, ([], None))
+        start = held.index(layers[0]) if layers[0] in held else 0
+        if held[start : start + len(layers)] != layers:
+            start, copy = 0, _stacked([self._weight(site, layer) for layer in layers])
+            self._found.remembered[site.name] = layers, copy
+        return copy[start : start + len(layers)]
+
+    def _weight(self, site: Site, layer: int) -> Any:
+        return self.once((site.name, layer), lambda: parameters.site_weight(self._bridge, site, layer))
+
+    def attention_scale(self, layer: int) -> float | None:
+        return parameters.attention_scale(self._bridge, layer)
+
+    def sublayer_numbers(self, writer: Site, layer: int) -> Numbers:
+        return self.once((writer.sublayer, layer), lambda: parameters.sublayer_numbers(self._bridge, writer, layer))
+
+    def site_shape(self, site: Site, layers: Sequence[int]) -> tuple[int, ...]:
+        """The sizes of the site's own axes. A pattern has its heads alone."""
+        if not site.weight:
+            return (self.n_heads if site.space is None else self.d_model,)
+        shapes = {tuple(self._weight(site, layer).shape[:-1]) for layer in layers}
+        if len(shapes) > 1:
+            raise ValueError(
+                f"Site {site.name!r} differs in size between layers. Record it with one {argument('layer')} at a time."
+            )
+        return shapes.pop()
+
+    def has(self, site: Site, layers: Sequence[int]) -> bool:
+        """Whether the site is in these layers, at one size, and passes its check."""
+        try:
+            self.verify([site], layers)
+            self.site_shape(site, layers)
+        except ValueError:
+            return False
+        return True
+
+    def require(self, site: Site, layers: Sequence[int]) -> None:
+        """Refuse a site that this architecture lacks. Runs nothing."""
+        for name in dict.fromkeys((site.name, *site.weights_needed)):
+            for layer in (layer for layer in layers if (name, layer) not in self._found.verdicts):
+                if reason := checks.missing_reason(self._runner, SITES[name], layer):
+                    raise ValueError(f"{self.name!r} has no site {site.name!r}: {reason}. Choose another site.")
+
+    def verify(self, sites: Sequence[Site] = (), layers: Sequence[int] = (), prompt: np.ndarray | None = None) -> None:
+        """Refuse a model or a site that does not compute what the lenses assume. The caller's hooks get `prompt`."""
+        found = self._found
+        if found.probe_state is None:
+            found.probe_state = self._compare_with_own(checks.forked_batch(self.vocab), user_hooks=False)
+        for site in sites:
+            self.require(site, layers)
+        names = dict.fromkeys(name for site in sites for name in (site.name, *site.weights_needed))
+        places = [(name, layer) for name in names for layer in (layers if SITES[name].layered else [0])]
+        unknown = [place for place in places if place not in found.verdicts]
+        if not found.is_causal:  # the same pass clears the usual site
+            unknown += [(BLOCK_OUTPUT.name, layer) for layer in range(self.n_layers)]
+        if unknown:
+            batch = checks.probe_batch(self.vocab)
+            verdicts, final = checks.mismatches(self._runner, batch, unknown)
+            if not found.is_causal:
+                final = checks.probe(self._runner, batch, ())[1] if final is None else final
+                checks.require_causal(self.name, found.probe_state[0], final[0])
+            found.is_causal, found.verdicts = True, found.verdicts | verdicts
+        self._require_sound({place: found.verdicts[place] for place in places})
+        weighted = [place for place in places if SITES[place[0]].weight]
+        if weighted and prompt is not None and self._runner.twins is not None and self._runner.user_code.hooks:
+            # A hook on a `transformers` module may come between a weight and its site.
+            self._require_sound(checks.mismatches(self._runner, Batch.of([prompt]), weighted, user_hooks=True)[0])
+
+    def _require_sound(self, verdicts: dict[Place, str | None]) -> None:
+        for (name, _), reason in verdicts.items():
+            if reason:
+                raise ValueError(f"Site {name!r} of {self.name!r} cannot be read: {reason}. Choose another site.")
+
+    def _compare_with_own(self, batch: Batch, *, user_hooks: bool) -> Tensor:
+        """Our reading of `batch` must be the caller's model's. Returns its final state."""
+        devices = [self.device] * (self.device.type == "cuda")
+        with torch.random.fork_rng(devices):  # so that a hook adds the same noise to both
+            if self._own_logits is None:
+                final, logits = checks.final_and_logits(self._runner, batch, user_hooks=user_hooks)
+            else:
+                final = checks.probe(self._runner, batch, (), user_hooks=user_hooks)[1]
+        if self._own_logits is not None:
+            with torch.random.fork_rng(devices):
+                logits = self._own_logits(batch, user_hooks)
+        remedy = "Use a supported architecture, with any adapter merged and any change to its attention undone."
+        if not user_hooks:
+            checks.require_causal(self.name, *logits)
+        else:
+            remedy = (
+                f"Your code at {', '.join(self.hooks[:5])} acts where entoscope cannot follow. Move it onto a block."
+            )
+        checks.require_readout(self.name, self.readout(), final, logits, remedy)
+        return final
+
+    @functools.cached_property
+    def _has_unseen_hooks(self) -> bool:
+        """Whether some of the caller's code may not run in our passes, which are then each compared with theirs."""
+        code, twins = self._runner.user_code, self._runner.twins
+        modules = [hook.module if twins is None else twins.get(id(hook.module)) for hook in code.hooks]
+        if code.patches or any(module is None for module in modules):
+            return True
+        return not self.once(("reached", *map(id, modules)), lambda: checks.all_reached(self._runner, modules))
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    """A copy in host memory."""
+    with torch.inference_mode(False):
+        copy = torch.empty((len(tensors), *tensors[0].shape), dtype=tensors[0].dtype, device="cpu")
+    for place, tensor in zip(copy, tensors, strict=True):
+        place.copy_(tensor)
+    return copy

@@ -1,0 +1,165 @@
+"""The one way to run a model: a pass over a batch, with taps."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from entoscope.internals.of_torch import children, own_tensors
+from entoscope.kernels.devices import plain_arithmetic
+from entoscope.model import parameters, precision
+from entoscope.model.hook_points import hook_point
+from entoscope.model.taps import Batch, Tap
+from entoscope.model.user_code import Hook, UserCode, forwards_replaced, lent, muted
+from entoscope.model.wrapping import Bridge
+from entoscope.sites import BLOCK_OUTPUT
+
+
+class _Finished(Exception):
+    """Ends a pass before the unembedding."""
+
+
+class Runner:
+    """A bridge with all that is put on it for a pass, and taken off again afterwards.
+
+    `twins` is None where the bridge is the caller's. Otherwise it holds our copy of each of the caller's modules.
+    """
+
+    def __init__(
+        self,
+        bridge: Bridge,
+        dtype: torch.dtype,
+        modules: Iterable[nn.Module],
+        forwards: Mapping[nn.Module, Callable[..., Any]],
+        lock: Any,
+        user_code: UserCode,
+        twins: Mapping[int, nn.Module] | None,
+    ) -> None:
+        self.bridge, self.user_code, self.twins, self.dtype = bridge, user_code, twins, dtype
+        self.device, self.n_layers = bridge.W_E.device, len(bridge.blocks)
+        self._modules, self._forwards, self.lock = list(modules), forwards, lock
+
+    @functools.cached_property
+    def hooks(self) -> dict[str, Any]:
+        return self.bridge.hook_dict
+
+    def run(
+        self,
+        batch: Batch,
+        taps: Sequence[Tap] = (),
+        *,
+        logits: bool = False,
+        in_float32: bool = False,
+        user_hooks: bool = True,
+        gradients: bool = False,
+        **inputs: Any,
+    ) -> Float[Tensor, "batch position width"]:
+        """The final state, or with `logits` the bridge's own logits. `inputs` go to the model."""
+        final: list[Tensor] = []
+
+        def finish(state: Tensor, batch: Batch) -> None:
+            final.append(state)
+            raise _Finished
+
+        taps = taps if logits else [*taps, Tap(BLOCK_OUTPUT, self.n_layers - 1, finish)]
+        calls = [0] * len(taps)
+        with self.prepared(in_float32=in_float32, user_hooks=user_hooks), contextlib.ExitStack() as stack:
+            for index, tap in enumerate(taps):
+                stack.enter_context(self._tapped(tap, batch, calls, index))
+            with contextlib.suppress(_Finished), torch.set_grad_enabled(gradients):
+                final.append(self.bridge(batch.tokens.to(self.device), **{"use_cache": False} | inputs))
+        for tap, count in zip(taps, calls, strict=True):
+            if count != 1:
+                raise UnreachedSite(tap, count)
+        return final[0]
+
+    @contextlib.contextmanager
+    def prepared(self, *, in_float32: bool, user_hooks: bool) -> Iterator[None]:
+        """The setting for any pass. Hook points are shared, so threads take turns."""
+        hooks = self.user_code.hooks
+        with self.lock, evaluating(self._modules), plain_arithmetic(), contextlib.ExitStack() as stack:
+            stack.enter_context(forwards_replaced(self._forwards))
+            if not user_hooks:
+                stack.enter_context(muted(hooks))
+            elif self.twins is not None:
+                stack.enter_context(lent(hooks, self.twins))
+            if in_float32 and self.dtype in precision.HALF:
+                stack.enter_context(precision.InFloat32())
+            yield
+
+    @contextlib.contextmanager
+    def _tapped(self, tap: Tap, batch: Batch, calls: list[int], index: int) -> Iterator[None]:
+        factor = parameters.residual_multiplier(self.bridge) if tap.site.scaled else 1.0
+        thread = threading.current_thread()
+
+        def deliver(value: Tensor, hook: Any) -> Tensor | None:
+            if threading.current_thread() is not thread:  # the caller is running their bridge too
+                return None
+            calls[index] += 1
+            shown = value.unflatten(0, (len(batch.tokens), -1)) if value.ndim == 2 else value  # as in OPT's MLP
+            new = tap.act(shown if factor == 1.0 else shown * factor, batch)
+            if new is None:
+                return None
+            new = new if factor == 1.0 else new / factor
+            return new.flatten(0, 1) if value.ndim == 2 else new
+
+        point = hook_point(self.hooks, tap.site, tap.layer)
+        handle = point.add_hook(deliver)
+        try:
+            yield
+        finally:
+            handle.hook.remove()
+            point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
+
+
+class UnreachedSite(ValueError):
+    def __init__(self, tap: Tap, count: int) -> None:
+        self.reason = f"a pass reaches it {count} times in layer {tap.layer}, and not once"
+        super().__init__(
+            f"Site {tap.site.name!r} cannot be read: {self.reason}. Choose another site, or remove any patched forward "
+            "around it."
+        )
+
+
+@contextlib.contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """No dropout."""
+    training = [vars(module) for module in modules if module.training]
+    try:
+        for attributes in training:
+            attributes["training"] = False
+        yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True
+
+
+def our_forwards(
+    bridge: Bridge,
+    dtype: torch.dtype,
+    modules: Iterable[nn.Module],
+    faster: Mapping[int, Any],
+    *,
+    wide_weights: bool = False,
+) -> dict[nn.Module, Callable[..., Any]]:
+    """What stands in for some modules' forwards during a pass: faster ones, or in half precision, truer ones."""
+    forwards = {m: faster[id(m)] for m in modules if id(m) in faster and "forward" not in vars(m)}
+    if dtype in precision.HALF:
+        wide = (m for m in modules if getattr(own_tensors(m)[0].get("weight"), "dtype", None) == torch.float32)
+        forwards = {module: precision.with_wide_weights(module, dtype) for module in wide if wide_weights}
+        attentions = (children(block).get("attn") for block in bridge.blocks)
+        forwards |= {m: precision.with_wide_scores(m) for m in attentions if m is not None and "forward" not in vars(m)}
+    return forwards
+
+
+def caller_logits(model: Any, modules: Iterable[nn.Module], silenced: Sequence[Hook], batch: Batch) -> Tensor:
+    """What a model that no bridge has wrapped gives for `batch`, in float32."""
+    is_half = any(parameter.dtype in precision.HALF for parameter in model.parameters())
+    arithmetic = precision.InFloat32() if is_half else contextlib.nullcontext()
+    with evaluating(modules), muted(silenced), plain_arithmetic(), arithmetic:
+        return model(input_ids=batch.tokens.to(model.device), use_cache=False)[0]
