@@ -54,4 +54,6 @@ def summarise(values: Iterable[Any]) -> str:
 
 def first_line(error: BaseException) -> str:
     """The start of another library's message, to quote in one of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ") + "."
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    line = f"{first.rstrip()} {rest[0].strip()[:200]}" if first.rstrip().endswith(":") and rest else first
+    return line.rstrip(".!: ") + "."

@@ -190,12 +190,13 @@ class Model(HasTokenizer):
         weighted = [place for place in places if SITES[place[0]].weight]
         if weighted and prompt is not None and self._runner.twins is not None and self._runner.user_code.hooks:
             # A hook on a `transformers` module may come between a weight and its site.
-            self._require_sound(checks.mismatches(self._runner, Batch.of([prompt]), weighted, user_hooks=True)[0])
+            verdicts = checks.mismatches(self._runner, Batch.of([prompt]), weighted, user_hooks=True)[0]
+            self._require_sound(verdicts, f" with your hooks at {', '.join(self.hooks[:5])}")
 
-    def _require_sound(self, verdicts: dict[Place, str | None]) -> None:
+    def _require_sound(self, verdicts: dict[Place, str | None], how: str = "") -> None:
         for (name, _), reason in verdicts.items():
             if reason:
-                raise ValueError(f"Site {name!r} of {self.name!r} cannot be read: {reason}. Choose another site.")
+                raise ValueError(f"Site {name!r} of {self.name!r} cannot be read{how}: {reason}. Choose another site.")
 
     def _compare_with_own(self, batch: Batch, *, user_hooks: bool) -> Tensor:
         """Our reading of `batch` must be the caller's model's. Returns its final state."""
@@ -213,7 +214,8 @@ class Model(HasTokenizer):
             checks.require_causal(self.name, *logits)
         else:
             remedy = (
-                f"Your code at {', '.join(self.hooks[:5])} acts where entoscope cannot follow. Move it onto a block."
+                f"Your code at {', '.join(self.hooks[:5])} acts where entoscope cannot follow. Move it onto a block, "
+                "an MLP, or attention's output projection."
             )
         checks.require_readout(self.name, self.readout(), final, logits, remedy)
         return final

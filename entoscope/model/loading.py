@@ -97,7 +97,12 @@ def _load(source: Checkpoint, device: torch.device, tokenizer: Any) -> Model:
     source = _checked(source)
     base = _adapter_base(source)
     with torch.inference_mode(False):
-        model = _read(base or source, device, source.name)
+        try:
+            model = _read(base or source, device, source.name)
+        except ValueError as error:
+            if base in (None, source):
+                raise
+            raise ValueError(f"The {_ADAPTER} of {source.name!r} names its base model. {error}") from error
         model = (_with_adapter(model, source) if base else model).to(device).requires_grad_(False)
         probe = checks.forked_batch(len(model.get_input_embeddings().weight))
         with _loading(source):
@@ -131,6 +136,9 @@ def _checked(source: Checkpoint) -> Checkpoint:
         raise ValueError(f"{argument('revision', source.revision)} names no revision. Give a branch, tag or commit.")
     folder = Path(source.name).expanduser()
     if not (source.name and folder.is_dir()):
+        if folder.is_file() or source.name.startswith((".", "~")) or folder.is_absolute():
+            cause = "it is a file" if folder.is_file() else "there is no such folder"
+            raise ValueError(f"Model {source.name!r} could not be loaded: {cause}. Give the folder that holds it.")
         return source
     if (folder / "zarr.json").exists():
         raise ValueError(f"{source.name!r} is a store, not a model. Open it with open_cache, or --cache.")
@@ -181,7 +189,7 @@ def _read(source: Checkpoint, device: torch.device, shown: str) -> Any:
     with _loading(source), torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(load_config(*source[:2]), trust_remote_code=False)
     _require_room(shown, outline.num_parameters(), dtype or torch.float32, device)
-    options = {"dtype": dtype or "auto", "output_loading_info": True}
+    options = {"dtype": dtype or "auto", "output_loading_info": True, "ignore_mismatched_sizes": True}
     with _loading(source), contextlib.ExitStack() as stack:
         if files := safetensors_files(folder):
             # transformers would map these files, and a later write to one would then change the weights.
@@ -197,6 +205,11 @@ def _read(source: Checkpoint, device: torch.device, shown: str) -> Any:
             )
             for parameter in model.parameters() if folder.is_dir() else ():
                 parameter.data = parameter.data.clone()
+    for key, held, wanted in sorted(report["mismatched_keys"]):
+        raise ValueError(
+            f"The checkpoint {source.name!r} has {key!r} in the shape {tuple(held)}, and its config.json asks for "
+            f"{tuple(wanted)}. Restore the config.json that it was saved with."
+        )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"The checkpoint {source.name!r} lacks {len(missing)} of a language model's weights, such as "
@@ -223,7 +236,7 @@ def _with_adapter(model: Any, source: Checkpoint) -> Any:
     except ImportError as error:
         raise ValueError(f"{source.name!r} is an adapter, which takes PEFT to load. Run: pip install peft") from error
     with _loading(source), warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")  # they would be left at zero
+        warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")  # they would be left out
         adapted = PeftModel.from_pretrained(model, source.name, revision=source.revision)
         if adapted.active_peft_config.is_prompt_learning:
             raise ValueError("It adds virtual tokens, and only an adapter that changes weights can be merged.")
@@ -246,10 +259,10 @@ def _loading(source: Checkpoint) -> Iterator[None]:
         raise
     except Exception as error:  # the hub, each file format and each architecture has its own
         at, what = (f" at revision {source.revision!r}", "name and revision") if source.revision else ("", "name")
-        raise ValueError(
-            f"Model {source.name!r} could not be loaded{at}: {first_line(error)} "
-            f"Check the {what} on huggingface.co and your connection, or give a folder that holds the model."
-        ) from error
+        remedy = f"Check the {what} on huggingface.co and your connection, or give a folder that holds the model."
+        if source.name and Path(source.name).is_dir():
+            remedy = "Check that its config and weights are whole and belong together, or save it again."
+        raise ValueError(f"Model {source.name!r} could not be loaded{at}: {first_line(error)} {remedy}") from error
     finally:
         if shows_bars:
             logging.enable_progress_bar()

@@ -61,6 +61,8 @@ def check_destination(location: Location, overwrite: bool, recipe: Recipe | None
     held = root["attributes"].get("store_recipe", {})
     if differing := differences(held, recipe):
         cause = "a cache" if "saved" in (*held, *recipe) else f"a recording with different {', '.join(differing)}"
+        if "model" in differing and "saved" not in (*held, *recipe):
+            cause += " (other weights or another dtype; and a run with your own hooks never counts as the same)"
         remedy = f", or pass {argument('overwrite', True)} to replace it" if location.is_local else ""
         raise FileExistsError(f"Store {location.name!r} already holds {cause}. Choose another path{remedy}.")
     return "store_checksum" in root["attributes"]

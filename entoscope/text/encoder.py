@@ -23,7 +23,7 @@ def load_tokenizer(source: Any, revision: str | None = None) -> Any:
         return source
     from transformers import AutoTokenizer
 
-    remedy = "Check the name, or pass a tokenizer object."
+    remedy = "Check the name. For an adapter, give its base model."
     try:
         tokenizer = AutoTokenizer.from_pretrained(os.fspath(source), revision=revision, trust_remote_code=False)
     except (OSError, ValueError, TypeError, AttributeError) as error:
@@ -53,8 +53,8 @@ class Encoder:
         backend = getattr(self.source, "backend_tokenizer", None)
         if backend is None:
             raise ValueError(
-                f"A {type(self.source).__name__} is not a `transformers` tokenizer backed by the `tokenizers` library. "
-                "Pass a name, a folder, or the result of AutoTokenizer.from_pretrained."
+                f"A value of type {type(self.source).__name__} is not a `transformers` tokenizer backed by the "
+                "`tokenizers` library. Pass a name, a folder, or the result of AutoTokenizer.from_pretrained."
             )
         added = len(backend.get_added_tokens_decoder())
         if _json_by_tokenizer.get(self.source, (None,))[0] != added:

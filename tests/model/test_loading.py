@@ -169,3 +169,21 @@ def test_another_checkpoints_translators_are_refused_unless_named(branches):
         with pytest.raises(ValueError, match="one checkpoint of it.*translators='someone/tiny'"):
             es.load_translators(None, cache)
         assert es.load_translators("someone/tiny", cache).sizes["state"] == tiny.LAYERS
+
+
+def rewrite(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_files_that_do_not_belong_together_are_refused_with_the_cause(folder, tmp_path):
+    base = shutil.copytree(folder, tmp_path / "base")
+    adapted = tiny.with_lora(transformers.AutoModelForCausalLM.from_pretrained(base), ["c_attn", "c_fc"])
+    adapted.save_pretrained(tmp_path / "lora")
+    rewrite(tmp_path / "lora/adapter_config.json", target_modules=["c_attn"])
+    with pytest.raises(ValueError, match="unexpected adapter keys"):
+        es.load(tmp_path / "lora")
+    rewrite(base / "config.json", n_inner=8)
+    with pytest.raises(ValueError, match=r"adapter_config.json of .*lora.* in the shape \(40,\).*asks for \(8,\)"):
+        es.load(tmp_path / "lora")
+    with pytest.raises(ValueError, match="it is a file"):
+        es.load(base / "config.json")
