@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import entoscope as es
-from entoscope.kernels import readout
+from entoscope.kernels import devices, product, readout
+from entoscope.kernels.regression import LeastSquares
 from entoscope.lenses.engine import loop
 from entoscope.translators.files import translator_dataset
 from tests import tiny
@@ -16,6 +19,51 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 
 PROMPTS = tiny.prompts(60, 3, 41, 64)
 SITES = ["embed", "resid.post", "attn.q", "attn.z", "attn.v", "attn.pattern", "mlp.post", "mlp.out"]
+
+
+class NoFloat64(TorchDispatchMode):
+    """Makes the device refuse float64, as a Mac's does."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if any(isinstance(x, torch.Tensor) and x.is_cuda and x.dtype == torch.float64 for x in tree_leaves(result)):
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64")
+        return result
+
+
+@pytest.fixture
+def like_a_mac(monkeypatch):
+    monkeypatch.setattr(product, "_splits_exactly", lambda device: False)
+    devices.has_float64.cache_clear()
+    with NoFloat64():
+        assert not devices.has_float64(devices.resolve_device("cuda"))
+        yield
+    devices.has_float64.cache_clear()
+
+
+def test_recording_and_every_lens_with_no_float64(like_a_mac):
+    test_recording_and_every_lens("Gemma-2")
+    cache = es.record(tiny.fresh().double(), PROMPTS[1], device="cpu")
+    x = es.activations(cache, "resid.post")
+    assert_close(es.logit_lens(x, cache).logit, es.logit_lens(x, cache, device="cpu").logit)
+
+
+def test_least_squares_with_no_float64(like_a_mac):
+    torch.manual_seed(0)
+    states, target, solved = torch.randn(2, 200, 8), torch.randn(200, 8), []
+    states[:, 0] *= 100
+    for device in map(devices.resolve_device, ("cpu", "cuda")):
+        sums = LeastSquares(2, 8, device)
+        sums.update(states.to(device), target.to(device))
+        maps, whiteners = sums.solve()
+        assert maps.device == whiteners.device == device
+        solved.append(maps.cpu())
+    assert_close(*solved)
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="ROCm may lack the product, and then gets the plain one")
+def test_this_device_passes_the_check_of_the_split_product():
+    assert isinstance(product.prepare_matrix(torch.ones(8, 8, device="cuda")), product.TensorCoreMatrix)
 
 
 @pytest.mark.parametrize("family", ["GPT-2", "GPT-J", "Llama", "Gemma-2", "Granite"])

@@ -1,6 +1,7 @@
 """Choosing a device, and moving arrays to and from it."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -34,6 +35,25 @@ def plain_arithmetic() -> Iterator[None]:
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """A Mac's `mps` has none."""
+    try:
+        return bool(torch.ones(1, dtype=torch.float64, device=device).sum() == 1)
+    except (TypeError, RuntimeError):
+        return False
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where to do the work in float64 for `device`."""
+    return device if has_float64(device) else torch.device("cpu")
+
+
+def in_float64(x: Tensor) -> Tensor:
+    """`x` in float64: on its own device if that has it, and otherwise on the CPU."""
+    return x.to(float64_device(x.device)).double()
 
 
 def sized_for(device: torch.device, sizes: Mapping[str, Size]) -> Size:

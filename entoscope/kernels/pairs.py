@@ -7,7 +7,7 @@ from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from entoscope.kernels.devices import sized_for
+from entoscope.kernels.devices import in_float64, sized_for
 from entoscope.kernels.product import linear
 
 TILES = {"cpu": (256, 4096), "cuda": (8192, 16384)}
@@ -44,16 +44,16 @@ def top_pairs(
             break
     by_token = (rows * len(right) + columns).argsort()
     rows, columns = rows[by_token], columns[by_token]
-    scores = einsum(left[rows].double(), right[columns].double(), "pair rank, pair rank -> pair")
+    scores = einsum(in_float64(left[rows]), in_float64(right[columns]), "pair rank, pair rank -> pair")
     order = scores.argsort(descending=True, stable=True)[:k]
-    return rows[order], columns[order], scores[order].float()
+    return rows[order], columns[order], scores[order].float().to(left.device)
 
 
 def singular_pairs(
     left: Float[Tensor, "row rank"], right: Float[Tensor, "column rank"]
 ) -> tuple[Float[Tensor, "component row"], Float[Tensor, " component"], Float[Tensor, "component column"]]:
     """The SVD of `left @ right.T`, signed so that each right vector's largest entry is positive."""
-    (q_left, r_left), (q_right, r_right) = torch.linalg.qr(left.double()), torch.linalg.qr(right.double())
+    (q_left, r_left), (q_right, r_right) = torch.linalg.qr(in_float64(left)), torch.linalg.qr(in_float64(right))
     u, values, v = torch.linalg.svd(r_left @ r_right.T)
     inputs, outputs = rearrange(q_left @ u, "row component -> component row"), v @ q_right.T
     signs = outputs.gather(1, outputs.abs().argmax(1, keepdim=True)).sign()
@@ -65,12 +65,12 @@ def _balanced(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     (left_root, left_inverse), (right_root, right_inverse) = _gram_roots(left), _gram_roots(right)
     u, values, v = torch.linalg.svd(left_root @ right_root)
     to_left, to_right = left_inverse @ u * values.sqrt(), right_inverse @ v.T * values.sqrt()
-    return linear(left, to_left.T.float()), linear(right, to_right.T.float())
+    return linear(left, to_left.T.float().to(left.device)), linear(right, to_right.T.float().to(right.device))
 
 
 def _gram_roots(x: Float[Tensor, "n rank"]) -> tuple[Tensor, Tensor]:
     """The square root of a slightly inflated `x.T @ x`, and its inverse. Any such pair keeps the product exact."""
-    values, vectors = torch.linalg.eigh(linear(x.T, x.T).double())
+    values, vectors = torch.linalg.eigh(in_float64(linear(x.T, x.T)))
     roots = (values.clamp(min=0) + 1e-4 * values[-1] + 1e-30).sqrt()
     return vectors * roots @ vectors.T, vectors / roots @ vectors.T
 

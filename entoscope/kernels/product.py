@@ -1,5 +1,6 @@
 """The float32 matrix product, by the fastest exact means that each device has."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -10,12 +11,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from entoscope.internals.of_torch import has_onednn, onednn_linear
+from entoscope.kernels.devices import plain_arithmetic
 
 Columns = slice | Int[Tensor, " column"]
 Product = Callable[[Columns], Float[Tensor, "row column"]]
 
 
 _WIDENED_AT_ONCE = 2**22  # numbers
+_SPLIT_TOLERANCE = (
+    5e-5  # of a typical entry. Sums in float32 are ten times closer, and in float16 twenty times further.
+)
 
 
 def linear(
@@ -69,6 +74,15 @@ class TensorCoreMatrix(Matrix):
         self._weight = torch.cat([_split(part.float() / self._unit, "hlh") for part in weight.split(8192)])
 
     def bind(self, rows: Float[Tensor, "row width"]) -> Product:
+        if _splits_exactly(self.device):
+            return self.bind_split(rows)
+        return lambda columns: linear(rows, self._joined(columns))  # torch's settings have changed since it was split
+
+    def _joined(self, columns: Columns) -> Float[Tensor, "column width"]:
+        high, low, _ = rearrange(self._weight[columns], "column (part width) -> part column width", part=3)
+        return (high.float() + low)[:, : self.width] * self._unit
+
+    def bind_split(self, rows: Float[Tensor, "row width"]) -> Product:
         units = _unit(rearrange(rows.abs().amax(1), "row -> row 1"))
         smallest, largest = torch.stack(units.aminmax()).tolist()
         # Rows of a like size share a unit, which the product then undoes at no cost.
@@ -97,6 +111,27 @@ def _split(x: Float[Tensor, "row width"], order: str) -> Float[Tensor, "row part
     return torch.cat([parts[name] for name in order], dim=1)
 
 
+def _splits_exactly(device: torch.device) -> bool:
+    matmul = torch.backends.cuda.matmul
+    return _probe_split(device, matmul.allow_fp16_accumulation, matmul.allow_fp16_reduced_precision_reduction)
+
+
+@functools.cache
+@plain_arithmetic()
+def _probe_split(device: torch.device, *settings: bool) -> bool:
+    """Whether the split product runs on `device` and agrees with float64. It is tried anew under other `settings`."""
+    generator = torch.Generator().manual_seed(0)
+    weight, rows = (torch.randn(n, 512, generator=generator, dtype=torch.float32, device="cpu") for n in (256, 16))
+    uneven = rows * torch.logspace(-3, 3, len(rows), dtype=torch.float32, device="cpu")[:, None]  # a unit for each row
+    try:
+        matrix = TensorCoreMatrix(weight.to(device))
+        found = torch.cat([matrix.bind_split(x.to(device))(slice(None)).cpu() for x in (rows, uneven)])
+    except (RuntimeError, TypeError):
+        return False
+    exact = functional.linear(torch.cat([rows, uneven]).double(), weight.double())
+    return bool(((found - exact).abs() <= _SPLIT_TOLERANCE * exact.std(1, keepdim=True)).all())
+
+
 def prepare_matrix(weight: Float[Tensor, "vocab width"]) -> Matrix:
     """`weight` in the form that is fastest on its device."""
-    return TensorCoreMatrix(weight) if weight.is_cuda else Matrix(weight)
+    return TensorCoreMatrix(weight) if weight.is_cuda and _splits_exactly(weight.device) else Matrix(weight)

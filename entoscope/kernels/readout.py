@@ -15,6 +15,8 @@ from entoscope.kernels.devices import to_tensor
 from entoscope.kernels.norms import Norm, build_norm
 from entoscope.kernels.product import Columns, Matrix, Product, linear, prepare_matrix
 
+MASKED = -1e30  # a bias this low stands for -inf
+
 
 class Readout(NamedTuple):
     """`cap * tanh((norm(x) @ matrix.T + bias) * scale / cap)`, each step but the product being optional."""
@@ -74,7 +76,8 @@ def shared_matrix(array: Float[np.ndarray | Tensor, "vocab d_model"], device: to
         return prepare_matrix(to_tensor(array))
     key = id(array), device
     if key not in _on_device:
-        weight = array.detach().to(device) if isinstance(array, Tensor) else to_tensor(array, device)
+        is_narrow = isinstance(array, Tensor) and array.itemsize < 4  # it is widened only as it is used
+        weight = torch.as_tensor(array).detach().to(device) if is_narrow else to_tensor(array, device)
         _on_device[key] = prepare_matrix(weight)
         weakref.finalize(array, _on_device.pop, key, None)
     return _on_device[key]

@@ -10,16 +10,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from entoscope.kernels.blocks import Blocks
-from entoscope.kernels.devices import free_memory, sized_for
+from entoscope.kernels.devices import free_memory, has_float64, sized_for
 from entoscope.kernels.product import Product, linear
 from entoscope.kernels.ranks import RunningRanks
-from entoscope.kernels.readout import Readout
+from entoscope.kernels.readout import MASKED, Readout
 from entoscope.kernels.top_k import RunningTopK
 
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
 TILES = {"cpu": (512, 4096), "cuda": (32768, 16384)}
 _TILES_ALIVE = 8  # at most, with ranks, entropy and KL, and a margin
-_MASKED = -1e30  # stands for a bias of -inf, which would make NaN of a tile with no other tokens, and of any entropy
 
 TARGET_ANSWERS = ("target_logit", "target_probability", "target_log_probability", "target_rank")
 
@@ -65,14 +64,15 @@ def reduce_vocabulary(vectors: Float[Tensor, "row width"], readout: Readout, que
             results[name][rows] = values.to(results[name].dtype)
     if finite is not readout:
         for name in results.keys() & {"logit", "target_logit", "target_log_probability"}:
-            results[name].masked_fill_(results[name] < _MASKED * readout.scale / 2, -math.inf)
+            results[name].masked_fill_(results[name] < MASKED * readout.scale / 2, -math.inf)
     return results
 
 
 def _with_finite_bias(readout: Readout) -> Readout:
-    if readout.bias is None or not readout.bias.min() < _MASKED:
+    """A bias of -inf would make NaN of a tile with no other tokens, and of any entropy."""
+    if readout.bias is None or not readout.bias.min() < MASKED:
         return readout
-    return readout._replace(bias=readout.bias.clamp(min=_MASKED))
+    return readout._replace(bias=readout.bias.clamp(min=MASKED))
 
 
 def _tile_shape(device: torch.device) -> tuple[int, int]:
@@ -161,7 +161,8 @@ class _RunningSoftmax:
 
     def result(self) -> tuple[Float[Tensor, "tile row 1"], Callable[[Tensor], Tensor]]:
         """The log of each tile's share of the probability, and a function from logits to log-probabilities."""
-        peaks = torch.stack(self._peaks).double()
+        peaks = torch.stack(self._peaks)
+        peaks = peaks.double() if has_float64(peaks.device) else peaks  # which saves only the last digit
         highest = peaks.amax(0)
         log_mass = (peaks - highest) - torch.stack(self._log_weights)
         log_total = log_mass.logsumexp(0)

@@ -6,6 +6,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
+from entoscope.kernels.devices import float64_device, in_float64
 from entoscope.kernels.product import linear
 
 _RIDGE, _DAMPING = 0.01, 0.1  # as fractions of a typical coordinate's variance
@@ -19,6 +20,7 @@ class LeastSquares:
     """Sums are kept in float64. A first position's state can dwarf the others, so it is multiplied in float64 too."""
 
     def __init__(self, states: int, width: int, device: torch.device) -> None:
+        self._device, device = device, float64_device(device)
         self._gram = torch.zeros(states, width + 1, width + 1, dtype=torch.float64, device=device)
         self._cross = torch.zeros(states, width + 1, width, dtype=torch.float64, device=device)
         self._rows = 0
@@ -27,10 +29,10 @@ class LeastSquares:
         for gram, cross, state in zip(self._gram, self._cross, states, strict=True):
             sizes = torch.linalg.vector_norm(state, dim=1)
             huge = sizes > 4 * sizes.median()
-            for rows, dtype in ((huge, torch.float64), (~huge, torch.float32)):
-                x, y = (rearrange(m[rows].to(dtype), "row column -> column row") for m in (with_ones(state), target))
-                gram += linear(x, x)
-                cross += linear(x, y)
+            for rows, convert in ((huge, in_float64), (~huge, Tensor.float)):
+                x, y = (rearrange(convert(m[rows]), "row column -> column row") for m in (with_ones(state), target))
+                gram += linear(x, x).to(gram.device)
+                cross += linear(x, y).to(cross.device)
         self._rows += len(target)
 
     def solve(self) -> tuple[Float[Tensor, "state d_out d_model+1"], Float[Tensor, "state d_model+1 d_model+1"]]:
@@ -43,4 +45,4 @@ class LeastSquares:
             maps.append(rearrange(solution, "d_in d_out -> d_out d_in").float())
             values, vectors = torch.linalg.eigh(gram + _DAMPING * penalty)
             whiteners.append((vectors * values.clamp(min=1e-9 * float(values[-1])).rsqrt()).T.float())
-        return torch.stack(maps), torch.stack(whiteners)
+        return torch.stack(maps).to(self._device), torch.stack(whiteners).to(self._device)
