@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 from einops import rearrange, reduce
 from torch import Tensor
@@ -16,7 +17,8 @@ from entoscope.cache.views import read_rows
 from entoscope.kernels.attribution import dot, neuron_shares, through_norm
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.norms import build_norm
-from entoscope.lenses.report import Targets, as_list, row_tokens
+from entoscope.kernels.readout import MASKED
+from entoscope.lenses.targets import Targets, as_list, row_tokens
 from entoscope.sites import SITES, Site
 from entoscope.store.reading import plain
 from entoscope.text.labels import data_array
@@ -25,9 +27,18 @@ _ROWS = 2048  # at a time
 
 
 def attribute(
-    cache: xr.DataTree, target: Targets, versus: Targets = None, *, position: Position = -1, neurons: bool = False
+    cache: xr.DataTree,
+    target: Targets,
+    versus: Targets = None,
+    *,
+    position: Position = -1,
+    neurons: bool = False,
+    centre: bool = True,
 ) -> xr.Dataset:
     """Split `total`, the logit of `target` less that of `versus`, among the parts of the model that add up to it.
+
+    With no `versus`, the logit is measured from the vocabulary's mean logit, since a shift that all logits share
+    changes no probability. `centre=False` gives the logit itself. A difference is the same either way.
 
     The parts are `embedding` (with any position embedding), `attention` by layer and head, `mlp` by layer and, with
     `neurons`, by neuron, and `bias`. The scales of the final norm and any post-norms are held fixed, and `total` is
@@ -35,6 +46,8 @@ def attribute(
 
     The cache needs every layer of `embed`, `attn.z` and `mlp.out`, or `mlp.post` for neurons.
     """
+    if not isinstance(centre, bool | np.bool_):
+        raise ValueError(f"centre={centre!r} is not True or False. To measure from another token, give versus=.")
     cache = plain(cache)
     mlp_site, tokens = _mlp_site(cache, neurons), Tokens.of(cache)
     coords, _, rows = select_rows(cache, tokens, np.arange(len(tokens.lengths)), position)
@@ -46,11 +59,12 @@ def attribute(
     if not len(wanted):
         raise ValueError("No row has a target: each is -1, or lies past its prompt's end. Choose another position.")
 
+    mean = _mean_token(cache) if centre and versus is None else None
     results: dict[str, np.ndarray] = {}
     for start in range(0, len(wanted), _ROWS):
         part = wanted[start : start + _ROWS]
         chosen = [each.values.ravel()[part] for each in ids.values()]
-        for name, values in _split(cache, cells.values.ravel()[part], chosen, mlp_site, neurons).items():
+        for name, values in _split(cache, cells.values.ravel()[part], chosen, mean, mlp_site, neurons).items():
             if name not in results:
                 results[name] = np.full((cells.size, *values.shape[1:]), np.nan, np.float32)
             results[name][part] = values.numpy()
@@ -60,7 +74,8 @@ def attribute(
         name: ((*dims, *inner.get(name, ())), values.reshape(*cells.shape, *values.shape[1:]))
         for name, values in results.items()
     }
-    result = xr.Dataset(variables, coords, {"model_name": cache.attrs["model"], "logit_of": " − ".join(named)})
+    logit_of = " − ".join(named) if mean is None else "target − mean"
+    result = xr.Dataset(variables, coords, {"model_name": cache.attrs["model"], "logit_of": logit_of})
     labels: dict[Any, Any] = {dim: np.arange(size) for dim, size in result.sizes.items() if dim not in dims}
     vocabulary = layout.vocabulary_of(cache)
     return result.assign_coords(labels | {name: (dims, vocabulary.labels(each.values)) for name, each in ids.items()})
@@ -94,22 +109,39 @@ def _token_for_each(given: Targets, cells: xr.DataArray, cache: xr.DataTree, nam
 
 
 @plain_arithmetic()
-def _split(
-    cache: xr.DataTree, rows: np.ndarray, tokens: list[np.ndarray], mlp_site: str, neurons: bool
-) -> dict[str, Tensor]:
-    readout, unembedding = cache["readout"], layout.token_matrix(cache, "unembedding")
+def _mean_token(cache: xr.DataTree) -> dict[str, Tensor]:
+    """The unembedding and bias that give the mean logit of the tokens that are not masked."""
     arrays = layout.readout_arrays(cache)
+    bias, table = to_tensor(arrays["unembedding_bias"]), arrays["unembedding"]
+    counted = bias > MASKED
+    total = torch.zeros(table.shape[1], dtype=torch.float64)
+    for start in range(0, len(table), _ROWS):  # the table may be in half precision, or on a device
+        part, kept = to_tensor(table[start : start + _ROWS]), counted[start : start + _ROWS]
+        total += reduce(part if kept.all() else part[kept], "token d_model -> d_model", "sum")
+    return {"unembedding": (total / counted.sum()).float(), "unembedding_bias": bias[counted].mean()}
 
-    def difference(table: layout.Table) -> Tensor:
-        first, *second = (to_tensor(table[ids]) for ids in tokens)
-        return (first - second[0] if second else first) * readout.attrs["logit_scale"]
+
+@plain_arithmetic()
+def _split(
+    cache: xr.DataTree,
+    rows: np.ndarray,
+    tokens: list[np.ndarray],
+    mean: dict[str, Tensor] | None,
+    mlp_site: str,
+    neurons: bool,
+) -> dict[str, Tensor]:
+    readout, arrays = cache["readout"], layout.readout_arrays(cache)
+
+    def difference(name: str) -> Tensor:
+        target, *versus = (to_tensor(arrays[name][ids]) for ids in tokens)
+        return (target - (versus[0] if versus else mean[name] if mean else 0)) * readout.attrs["logit_scale"]
 
     def read(path: str, **layer: np.ndarray) -> Tensor:
         node, _, name = path.rpartition("/")
         return to_tensor(read_rows(cache[node].variables[name], rows, **layer))
 
     final, norm = read("states/final"), build_norm(arrays, readout.attrs)
-    asked, bias = difference(unembedding), difference(arrays["unembedding_bias"])
+    asked, bias = difference("unembedding"), difference("unembedding_bias")
     total = dot(norm(final) if norm else final, asked) + bias
     direction, from_norm = through_norm(asked, norm, final)
     bias = bias + from_norm

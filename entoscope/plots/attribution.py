@@ -29,6 +29,7 @@ def plot_attribution(result: xr.Dataset, *, value: str = "attention") -> "Figure
     rows, mean = int(result["total"].count()), result.mean(result["total"].dims)
     tokens = {name: set(result[name].values.flat) - {""} for name in ("target", "versus") if name in result.coords}
     what = " − ".join(style.show_spaces(*each) if len(each) == 1 else name for name, each in tokens.items())
+    what += " − mean" if what and result.attrs.get("logit_of") == "target − mean" else ""
     title = f"Attribution of the logit: {what or result.attrs.get('logit_of', 'target')}"
     title += f", mean of {rows} {'positions' if 'position' in result.dims else 'prompts'}" if rows > 1 else ""
     parts = [name for name in ("attention", "mlp", "embedding", "bias") if name in mean]

@@ -35,27 +35,46 @@ def test_the_parts_add_up_to_the_models_own_logit_difference(family):
     assert result.attention.dims == ("prompt", "layer", "head") and result.mlp.dims == ("prompt", "layer")
     assert_close(result.total, logits[range(3), TARGETS] - logits[:, VERSUS])
     assert_close(added_up(result), result.total)
-    assert_close(added_up(es.attribute(cache, VERSUS)), logits[:, VERSUS])
+    for centre in (True, False):
+        alone = es.attribute(cache, VERSUS, centre=centre)
+        assert_close(alone.total, logits[:, VERSUS] - centre * logits.mean(1))
+        assert_close(added_up(alone), alone.total)
     if neurons:
         assert_close(es.attribute(cache, TARGETS, VERSUS, neurons=True).mlp.sum("neuron"), result.mlp)
 
 
-def test_each_part_is_its_own_write_through_the_frozen_norm():
+def test_a_shift_of_every_logit_earns_no_credit_and_masked_tokens_are_not_in_the_mean():
+    model = tiny.fresh("GPT-J")
+    model.lm_head.bias[20:30] = -torch.inf
+    before = es.attribute(es.record(model, PROMPTS[0], SITES), 5)
+    logits = model(torch.tensor(PROMPTS[:1])).logits[0, -1]
+    assert_close(before.total, [logits[5] - logits[logits.isfinite()].mean()])
+    model.lm_head.weight += torch.randn(tiny.WIDTH)
+    model.lm_head.bias += 7
+    cache = es.record(model, PROMPTS[0], SITES)
+    xr.testing.assert_allclose(es.attribute(cache, 5), before, atol=1e-4)
+    assert es.plot_attribution(before).layout.title.text.endswith(" − mean")
+    with pytest.raises(ValueError, match="centre='no'"):
+        es.attribute(cache, 5, centre="no")
+
+
+@pytest.mark.parametrize("centre", [True, False])
+def test_each_part_is_its_own_write_through_the_frozen_norm(centre):
     oracle = Oracle(tiny.shared())
+    direction = oracle.unembedding[5] - centre * oracle.unembedding.mean(0)
     sites, weights = oracle.sites(PROMPTS[0]), oracle.weights(1)
     scale = (sites["resid.post"][-1, 2].var(unbiased=False) + 1e-5).rsqrt()
 
     def share(write):
-        return ((write - write.mean(-1, keepdim=True)) * scale * oracle.norm.weight) @ oracle.unembedding[5]
+        return ((write - write.mean(-1, keepdim=True)) * scale * oracle.norm.weight) @ direction
 
-    result = es.attribute(es.record(oracle.model, PROMPTS, [*SITES, "mlp.post"]), 5, position=2, neurons=True).sel(
-        prompt=0
-    )
+    cache = es.record(oracle.model, PROMPTS, [*SITES, "mlp.post"])
+    result = es.attribute(cache, 5, position=2, neurons=True, centre=centre).sel(prompt=0)
     assert_close(result.embedding, share(sites["resid.pre"][0, 2]))
     assert_close(result.attention[1], share(torch.einsum("hn,hnd->hd", sites["attn.z"][1, 2], weights["attn.z"])))
     assert_close(result.mlp[1], share(sites["mlp.post"][1, 2, :, None] * weights["mlp.post"]))
     biases = sum(block.attn.c_proj.bias + block.mlp.c_proj.bias for block in oracle.blocks)
-    assert_close(result.bias, share(biases) + oracle.norm.bias @ oracle.unembedding[5])
+    assert_close(result.bias, share(biases) + oracle.norm.bias @ direction)
 
 
 def test_attribution_from_a_store_in_compatibility_mode_at_several_positions(tmp_path):
