@@ -1,6 +1,8 @@
 """A cache from arrays that came from somewhere else."""
 
+import math
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,14 @@ from entoscope.cache import layout
 from entoscope.cache.layout import Tokens
 from entoscope.errors import require_count
 from entoscope.hashing import digest
-from entoscope.kernels.devices import as_array
+from entoscope.kernels.agreement import agrees
+from entoscope.kernels.devices import as_array, plain_arithmetic, to_tensor
+from entoscope.kernels.readout import build_readout
 from entoscope.sites import SITES, Site, find_site, require_readable
 from entoscope.store.format import FORMAT, library_versions
 from entoscope.text.prompts import as_ids, split_prompts
+
+_CHECKED_AT_ONCE = 128  # rows of logits
 
 
 def cache_from_arrays(
@@ -23,11 +29,14 @@ def cache_from_arrays(
     unembedding: Any,
     unembedding_bias: Any = None,
     norm: torch.nn.Module | None = None,
+    logit_scale: float = 1.0,
+    soft_cap: float | None = None,
     labels: Sequence[str] | None = None,
     weights: Mapping[str, xr.DataArray] | None = None,
     embedding: Any = None,
     tokens: Any = None,
     final_state: xr.DataArray | None = None,
+    logits: Any = None,
     n_layers: int | None = None,
     attention_scale: float | None = None,
 ) -> xr.DataTree:
@@ -39,15 +48,22 @@ def cache_from_arrays(
         unembedding: `[d_model, vocab]`.
         unembedding_bias: `[vocab]`. An entry of -inf masks its token.
         norm: The final `torch.nn.LayerNorm` or `RMSNorm`, if the model has one.
+        logit_scale: The factor on the logits, bias included. T5's, with tied weights, is `d_model ** -0.5`.
+        soft_cap: The scaled logits become `soft_cap * tanh(logits / soft_cap)`, as in Gemma-2.
         labels: The text of each token.
         weights: By site, over `(layer, [head], neuron, d_model)`. Heads and neurons are read through them.
         embedding: `[vocab, d_model]`, for queries, keys and `projection="embedding"`.
         tokens: The input ids over `(prompt, position)`, with -1 for padding, or the result of `tokenize`.
         final_state: The stream before the final norm, over `([prompt], position, d_model)`, for `kl`.
+        logits: The model's own, over `([prompt], position, vocab)`. Reading `final_state` must then give them.
         n_layers: The model's depth; by default one more than the last layer given.
         attention_scale: The factor on q·k; by default one over the root of the head's width.
     """
     arrays, settings = _readout(unembedding, unembedding_bias, norm, embedding)
+    settings["logit_scale"] = _positive("logit_scale", logit_scale)
+    settings["soft_cap"] = 0.0 if soft_cap is None else _positive("soft_cap", soft_cap)
+    if logits is not None and final_state is None:
+        raise ValueError("logits= is checked against a reading of final_state=, which is missing. Give both.")
     vocab, width = arrays["unembedding"].shape
     if labels is not None and len(labels := list(map(str, np.asarray(labels, dtype=object)))) != vocab:
         raise ValueError(f"There are {len(labels)} labels, and the unembedding has {vocab} tokens. Give one for each.")
@@ -74,6 +90,8 @@ def cache_from_arrays(
             nodes[f"activations/{site.name}"] = _activation_node(site, x, real)
         if states:
             nodes["states"] = xr.Dataset({"final": (("row", "d_model"), _copy(states["final"].values[real]))})
+        if logits is not None:
+            _require_logits(arrays, settings, nodes["states"]["final"].values, _logits(logits, real, vocab), real)
         packed = [node["activation"].values for node in nodes.values() if "activation" in node]
         attrs |= {"run": digest(ids, real.sum(1), *packed), "has_tokens": tokens is not None}
     _require_matching_sizes(nodes)
@@ -92,6 +110,51 @@ def _copy(values: Any, name: str = "", shape: tuple[int, ...] | None = None) -> 
     copy = np.array(values, dtype=np.result_type(values.dtype, np.float32), order="C")
     copy.flags.writeable = False
     return copy
+
+
+def _positive(name: str, value: Any) -> float:
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name}={value!r} is out of range. Give a finite number above 0, or leave it out.")
+    return float(value)
+
+
+def _logits(logits: Any, real: np.ndarray, vocab: int) -> np.ndarray:
+    """Over `[prompt, position, vocab]`."""
+    if isinstance(logits, xr.DataArray):
+        logits = _with_dims(logits, "logits", ("prompt", "position", "vocab"))
+    values = as_array(logits)
+    if values.dtype.kind != "f" or (values[None] if values.ndim == 2 else values).shape != (*real.shape, vocab):
+        raise ValueError(
+            f"logits holds {values.dtype} in the shape {values.shape}. Give floats over (prompt, position, vocab), "
+            f"which are {(*real.shape, vocab)} here."
+        )
+    return values.reshape(*real.shape, vocab)
+
+
+@plain_arithmetic()
+def _require_logits(
+    arrays: Mapping[str, np.ndarray],
+    settings: Mapping[str, Any],
+    final: np.ndarray,
+    logits: np.ndarray,
+    real: np.ndarray,
+) -> None:
+    readout, cells = build_readout(arrays, settings, torch.device("cpu")), np.argwhere(real)
+    for start in range(0, len(final), _CHECKED_AT_ONCE):
+        part = slice(start, start + _CHECKED_AT_ONCE)
+        ours, theirs = readout.bind(to_tensor(final[part]))(slice(None)), to_tensor(logits[tuple(cells[part].T)])
+        if agrees(ours, theirs):
+            continue
+        factor = float((theirs / ours).nanmedian())
+        remedy = "Check norm=, unembedding_bias=, logit_scale= and soft_cap=, and that final_state is before the norm."
+        if factor > 0 and not readout.cap and agrees(ours * factor, theirs):
+            remedy = f"They differ by a factor: pass logit_scale={factor * readout.scale:.6g}."
+        gap = torch.where(ours == theirs, 0, ours - theirs).abs().max()
+        raise ValueError(
+            f"Reading final_state gives logits that differ from the model's by {gap:.3g}, so a lens would be wrong. "
+            + remedy
+        )
 
 
 def _readout(unembedding: Any, bias: Any, norm: Any, embedding: Any) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
