@@ -1,17 +1,23 @@
 import io
+import json
 import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
+import typer
+import xarray as xr
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 import entoscope as es
 from entoscope.cli import main
+from entoscope.cli.app import app
 from entoscope.plots.terminal import print_lens
 from tests import hub, tiny
 
@@ -66,6 +72,14 @@ def test_in_a_terminal_the_table_is_coloured_fits_and_shows_tokens_as_text():
         (["lens", "a", "--site", "resid"], "Unknown site"),
         (["lens", "a", "--model", "./nothing/here"], "could not be loaded"),
         (["lens", "a", "--cache", "s"], "no effect"),
+        (["lens", "a", "--model", "./nothing", "--html", "out.png"], "--html out.png would hold HTML"),
+        (["lens", "a", "--model", "./nothing", "--csv", "out.xlsx"], "--csv out.xlsx would hold CSV"),
+        (["lens", "a", "--model", "./nothing", "--csv", "out.csv.gz"], "End the name in .csv"),
+        (["lens", "a", "--model", "./nothing", "--csv", "out", "--html", "./out"], "both name out"),
+        (["lens", "a", "--model", "./nothing", "--html", "."], "is a folder"),
+        (["lens", "a", "--model", "./nothing", "--html", f"{__file__}/a.html"], "is a file"),
+        (["tokens", "a", "--model", "./nothing", "--html", "out.pdf"], "--html out.pdf would hold HTML"),
+        (["lens", "--cache", "s", "--model", "a", "--model", "b"], "--model has no effect"),
         (["lens", "--cache", "nothing"], "no store at"),
         (["record", "nothing.txt", "s"], "nothing.txt: No such file"),
         (["record", ".", "prompts.txt"], "Give the prompts first"),
@@ -98,3 +112,59 @@ def test_options_choose_the_lens_and_its_rows(run, folder, tmp_path):
         for source in (["--cache", tmp_path / "s"], live):
             assert run("lens", *source, *options.split(), "--csv", tmp_path / "a.csv")[0] == 0
             assert pd.read_csv(tmp_path / "a.csv").token_0.tolist() == expected.token.sel(top=0).values.ravel().tolist()
+
+
+@pytest.mark.parametrize("name", typer.main.get_group(app).commands)
+def test_no_option_that_takes_one_value_may_be_given_twice(run, name):
+    options = [p for p in typer.main.get_group(app).commands[name].params if p.opts[0][0] == "-" and not p.multiple]
+    assert options
+    for option in options:
+        first, last = option.opts[0], (option.secondary_opts or option.opts)[0]
+        status, out, err = run(name, *([first, last] if option.is_flag else [first, "1", f"{last}=2"]))
+        assert status == 2 and not out and first in err and "more than once" in err
+
+
+def test_lens_shows_every_model(run, folder, tmp_path):
+    models = {str(folder): tiny.shared(), str(tmp_path / folder.name): tiny.fresh(seed=1)}
+    first, second = models
+    models[second].save_pretrained(second)
+    tiny.tokenizer().save_pretrained(second)
+    asked = ["lens", "the cat", "--no-prepend-bos", "--csv", tmp_path / "a.csv", "--html", tmp_path / "a.HTML"]
+    status, out, err = run(*asked, "--model", first, "--model", "./nothing")
+    assert status == 1 and not out and "With --model ./nothing" in err and not list(tmp_path.glob("a.*"))
+
+    status, out, _ = run(*asked, "--model", first, "--model", second)
+    table, page = pd.read_csv(tmp_path / "a.csv"), (tmp_path / "a.HTML").read_text(encoding="utf-8")
+    figures = json.loads(page.partition('type="application/json">')[2].partition("</script>")[0])["figures"]
+    assert status == 0 and table.columns[0] == "model"
+    ids = torch.tensor([tiny.tokenizer().encode("the cat", add_special_tokens=False)])
+    for (name, model), figure in zip(models.items(), figures, strict=True):
+        last = table[(table.model == name) & (table.source_layer == tiny.LAYERS - 1)]
+        np.testing.assert_allclose(last.probability_0, model(ids).logits[0].softmax(1).amax(1), atol=1e-5)
+        assert name in figure["layout"]["title"]["text"] and name in out
+        assert run(*asked, "--model", name)[1].partition("\n")[2] in out
+    assert pd.read_csv(tmp_path / "a.csv").columns[0] == "source_layer"
+
+
+def test_a_stores_text_stays_text_in_a_terminal_and_a_spreadsheet(run, tmp_path):
+    risky = ["=1+1", " =1+1", "  @SUM(1)", " -2+3", "+a", "\uff1d1+1"]
+    plain = [" -", "=", "a=1", " cat"]
+    labels, size = [*risky, *plain, "\t=1", "\x1b[2J"], 12
+    stream = xr.DataArray(np.stack([np.eye(size)] * 2), dims=("layer", "position", "neuron"))
+    cache = es.cache_from_arrays({"resid.post": stream}, unembedding=np.eye(size), labels=labels, tokens=range(size))
+    cache.attrs["model"] = "m\x1b]0;title\x07\x9b2J\u202e\nforged"
+    es.save_cache(cache, tmp_path / "s")
+    for command in (["lens", "--cache", tmp_path / "s", "--csv", tmp_path / "a.csv"], ["info", tmp_path / "s"]):
+        status, out, _ = run(*command)
+        assert status == 0 and out.replace("\n", "").isprintable()
+        assert r"m\u001b]0;title\u0007\u009b2J\u202e\nforged" in out
+    written = pd.read_csv(tmp_path / "a.csv").str_token_0[:size].tolist()
+    assert written == [*("'" + token for token in risky), *plain, r"\t=1", r"\u001b[2J"]
+
+
+def test_the_names_of_groups_and_lenses_stay_text_in_a_terminal(cache):
+    z = es.activations(cache, "attn.z", prompt=0, position=-1)
+    result = es.logit_lens(z, cache, groups={"head": {"a\x1b[2J": [0], "b": [1]}}).assign_attrs(lens="\x1b[2J")
+    console = Console(file=io.StringIO())
+    print_lens(result, console)
+    assert "\x1b" not in console.file.getvalue() and r"a\u001b[2J" in console.file.getvalue()

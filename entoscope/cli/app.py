@@ -3,10 +3,11 @@
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperCommand
 
 import entoscope as es
 from entoscope.cli.fit import fit
@@ -37,8 +38,19 @@ def _options(
 ) -> None: ...
 
 
+class _Command(TyperCommand):
+    """Refuses a second value for an option that takes one, where typer would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            if not option.multiple and given.count(option) > 1:
+                ctx.fail(f"{' or '.join([*option.opts, *option.secondary_opts])} is given more than once. Keep one")
+        return super().parse_args(ctx, args)
+
+
 for command in (lens, record, info, run, tokens, fit):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def _option_names() -> dict[str, str]:

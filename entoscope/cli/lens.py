@@ -17,12 +17,15 @@ from entoscope.cli.options import (
     indices,
     parse_indices,
     refuse,
+    require_outputs,
 )
 
 
 def lens(
     prompt: Annotated[str | None, Argument(help="The text to run. Leave it out with --cache.")] = None,
-    model: Annotated[str | None, Option(help="A Hugging Face name or a local folder. [default: gpt2]")] = None,
+    model: Annotated[
+        list[str] | None, Option(help="A Hugging Face name or a local folder. May be repeated. [default: gpt2]")
+    ] = None,
     cache: Annotated[str | None, Option(help="Read this store, with no model.")] = None,
     prompt_index: Annotated[int | None, Option(help="Which of the store's prompts. [default: 0]")] = None,
     lens: Annotated[
@@ -49,8 +52,9 @@ def lens(
     device: Device = None,
 ) -> None:
     """Show what a model predicts at every layer and position."""
+    require_outputs(html, csv)
+
     from entoscope.errors import require_count
-    from entoscope.files import write_text
     from entoscope.sites import find_site, require_readable
 
     require_count("top_k", top_k)
@@ -71,21 +75,21 @@ def lens(
 
     if cache is not None:
         refuse(
-            running | {"--model": model, "--revision": revision, "--model-dtype": model_dtype},
+            running | {"--model": model or None, "--revision": revision, "--model-dtype": model_dtype},
             "--cache reads a run that is already recorded",
         )
-        source = es.open_cache(cache)
     elif prompt is None and not reads_weights:
         raise ValueError("There is nothing to read. Give a prompt, or a store with --cache.")
     elif prompt and os.path.isfile(f"{prompt}/zarr.json"):  # noqa: PTH113 - a prompt need not be a valid path
         raise ValueError(f"{prompt!r} is a store, and would be read as a few words. Write --cache {prompt}.")
     else:
         refuse({"--prompt-index": prompt_index}, "There is no --cache to choose a prompt from")
+
+    def record(name: str) -> Any:
         kept: dict[str, Any] = {axis: chosen.get(axis) for axis in ("layer", "position")} | {"generate": generate}
-        text = [{"role": "user", "content": prompt}] if chat else prompt
-        source = es.record(
-            checkpoint(model, revision, model_dtype),
-            text,
+        return es.record(
+            checkpoint(name, revision, model_dtype),
+            [{"role": "user", "content": prompt}] if chat else prompt,
             site,
             prepend_bos=prepend_bos,
             truncate=truncate,
@@ -93,25 +97,48 @@ def lens(
             **kept,
         )
 
-    options: dict[str, Any] = {
-        "top_k": top_k,
-        "targets": target or None,
-        "device": device,
-        "sum_over": () if neuron else None,
-    }
-    if reads_weights:
-        x = es.weights(source, site, **chosen)
-    else:
-        x = es.activations(source, site, prompt=prompt_index or 0, per_query_head=True, **chosen)
-    result = getattr(es, method)(x, source, **options, **({"translators": translators} if translators else {}))
+    def read(source: Any) -> Any:
+        options: dict[str, Any] = {"top_k": top_k, "targets": target or None, "sum_over": () if neuron else None}
+        options |= {"translators": translators} if translators else {}
+        if reads_weights:
+            x = es.weights(source, site, **chosen)
+        else:
+            x = es.activations(source, site, prompt=prompt_index or 0, per_query_head=True, **chosen)
+        return getattr(es, method)(x, source, device=device, **options).compute()
 
+    if cache is not None:
+        _show({cache: read(es.open_cache(cache))}, html, csv)
+        return
+    results, names = {}, dict.fromkeys(model or ["gpt2"])
+    for name in names:
+        try:
+            results[name] = read(record(name))
+        except ValueError as error:
+            if len(names) == 1:
+                raise
+            raise ValueError(f"With --model {name}: {error}") from error
+    _show(results, html, csv)
+
+
+def _show(results: dict[str, Any], html: Path | None, csv: Path | None) -> None:
+    """Several models are named as they were given, since the last parts of two paths may be the same."""
+    import pandas as pd
     from rich.console import Console
 
     from entoscope.configs.table import csv_text, result_table
+    from entoscope.files import write_text
+    from entoscope.plots.style import printable
     from entoscope.plots.terminal import print_lens
 
+    several = len(results) > 1
+    if several:
+        results = {name: result.assign_attrs(model_title=name) for name, result in results.items()}
     if html:
-        es.save_html(es.plot_lens(result), html)
+        es.save_html([es.plot_lens(result) for result in results.values()], html)
     if csv:
-        write_text(csv, csv_text(result_table(result)))
-    print_lens(result, Console())
+        table = pd.concat(map(result_table, results.values()), keys=map(printable, results), names=["model"])
+        write_text(csv, csv_text(table.reset_index("model", drop=not several)))
+    console = Console()
+    for i, result in enumerate(results.values()):
+        console.line(min(i, 1))
+        print_lens(result, console)

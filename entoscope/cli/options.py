@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -22,6 +23,17 @@ def checkpoint(model: str | None, revision: str | None, model_dtype: str | None)
     from entoscope.model.loading import Checkpoint
 
     return Checkpoint("gpt2" if model is None else model, revision, "float32" if model_dtype is None else model_dtype)
+
+
+def require_outputs(html: Path | None, csv: Path | None = None) -> None:
+    """Check the files to write, before any work is done."""
+    from entoscope.plots.paths import require_output
+
+    for name, path in (("html", html), ("csv", csv)):
+        if path is not None:
+            require_output(name, path, name.upper())
+    if html and csv and html.resolve() == csv.resolve():
+        raise ValueError(f"--html and --csv both name {html}. Give each a file of its own.")
 
 
 def indices(what: str) -> Any:

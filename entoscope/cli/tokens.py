@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import entoscope as es
+from entoscope.cli.options import require_outputs
 
 
 def tokens(
@@ -15,6 +16,8 @@ def tokens(
     prepend_bos: Annotated[bool, Option("--prepend-bos", help="Start with a BOS token.")] = False,
 ) -> None:
     """Show how tokenizers cut a text."""
+    require_outputs(html)
+
     from rich.console import Console
 
     from entoscope.plots.terminal import print_tokens

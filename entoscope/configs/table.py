@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# Spreadsheets may trim leading spaces, and some take the full-width signs too. A lone sign is no formula.
+_FORMULA = "\\s*[-=+@\uff0d\uff1d\uff0b\uff20]."
 
 
 def result_table(result: xr.Dataset) -> pd.DataFrame:
@@ -39,9 +40,9 @@ def rank_columns(result: xr.Dataset, dims: tuple[Hashable, ...]) -> dict[str, np
 
 
 def csv_text(table: pd.DataFrame) -> str:
-    """A token that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     safe = {}
-    for name in (name for name in table.columns if name.startswith("str_token_")):
-        risky = table[name].str.startswith(_FORMULA_STARTS) & (table[name].str.len() > 1)
-        safe[name] = table[name].mask(risky, "'" + table[name])
+    for name in table.select_dtypes(exclude="number"):
+        text = table[name].astype(str)
+        safe[name] = text.mask(text.str.match(_FORMULA), "'" + text)
     return table.assign(**safe).to_csv(index=False, lineterminator="\n")

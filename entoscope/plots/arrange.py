@@ -119,5 +119,6 @@ def title_of(data: xr.Dataset | xr.DataArray, attrs: Mapping[Any, Any]) -> str:
     """The lens, the model, and whatever was selected down to one value."""
     lens = str(attrs.get("lens", "lens")).replace("_", " ").capitalize()
     model = [str(attrs["model_name"]).rpartition("/")[2]] if "model_name" in attrs else []
+    model = [attrs["model_title"]] if "model_title" in attrs else model
     scalars = ("site", "circuit", "side", "layer", "head", "neuron", "position", "target", "token_set")
     return f"{lens}: {', '.join([*model, *describe(data, scalars)])}"

@@ -48,7 +48,7 @@ async function draw() {
       hint.style.cssText = "font: 13px system-ui, sans-serif; color: #555";
     }
     const plot = document.body.appendChild(document.createElement("div"));
-    await Plotly.newPlot(plot, data, layout, { responsive: !layout.width, displaylogo: false });
+    await Plotly.newPlot(plot, data, layout, { responsive: !layout.width, displaylogo: false, showSendToCloud: false });
     if (zooms) labelOnZoom(plot);
     await new Promise((resolve) => setTimeout(resolve)); // let the browser paint
   }

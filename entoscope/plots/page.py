@@ -10,10 +10,17 @@ import numpy as np
 import orjson
 
 from entoscope.files import write_text
+from entoscope.plots.paths import require_output
 from entoscope.plots.style import MOST_LABELS, Spec
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
+
+# The browser then refuses every request, whatever plotly or a figure asks for. WebGL traces need eval.
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:; "
+    "form-action 'none'; base-uri 'none'"
+)
 
 
 def save_html(figures: "Figure | Sequence[Figure]", path: str | os.PathLike[str]) -> None:
@@ -21,6 +28,7 @@ def save_html(figures: "Figure | Sequence[Figure]", path: str | os.PathLike[str]
     figures = figures if isinstance(figures, list | tuple) else [figures]
     if not figures or not all(hasattr(figure, "to_plotly_json") for figure in figures):
         raise ValueError("save_html takes a figure or a list of figures. Make one with plot_lens or its kin.")
+    require_output("path", path, "HTML")
     write_text(path, page([figure.to_plotly_json() for figure in figures]))
 
 
@@ -36,6 +44,7 @@ def page(specs: Sequence[Spec]) -> str:
     script = files("entoscope.plots").joinpath("page.js").read_text(encoding="utf-8")
     return (
         f'<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><title>{title}</title>'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f'<link rel="icon" href="data:,"></head><body>\n<script>{get_plotlyjs()}</script>\n'
         f'<script id="content" type="application/json">{data}</script>\n<script>{script}</script>\n</body></html>\n'
     )

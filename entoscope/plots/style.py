@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from entoscope.text.labels import escape
+
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
@@ -21,6 +23,11 @@ _LINE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9
 def as_text(text: object) -> str:
     """Text that plotly shows as typed, taking none of it for markup or LaTeX."""
     return html.escape(str(text), quote=False).replace("$", "&#36;")
+
+
+def printable(text: str) -> str:
+    """Text that a terminal shows and does not obey. A label, which is already escaped, stays as it is."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else escape(c) for c in text)
 
 
 def show_spaces(token: str) -> str:

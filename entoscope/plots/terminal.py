@@ -10,7 +10,7 @@ from rich.text import Text
 
 from entoscope.plots.arrange import Grid, title_of
 from entoscope.plots.lens import lens_grid
-from entoscope.plots.style import LONGEST_LABEL, TOKEN_COLOURS, shorten, show_spaces
+from entoscope.plots.style import LONGEST_LABEL, TOKEN_COLOURS, printable, shorten, show_spaces
 from entoscope.text.labels import escape
 
 _STYLES = ("dim", "", "black on #c6dbef", "black on #6baed6", "white on #1764ab", "bold white on #08306b")
@@ -41,7 +41,8 @@ def print_lens(result: xr.Dataset, console: Console) -> None:
             [f"{p:.2f} #{rank:.0f}" if rank >= 0 else "" for p, rank in zip(*row, strict=True)]
             for row in zip(probability, ranks, strict=True)
         ]
-        title = f"\nTarget {show_spaces(escape(data['target'].item()))}: probability and rank (#0 is the best)"
+        console.print()
+        title = f"Target {show_spaces(escape(data['target'].item()))}: probability and rank (#0 is the best)"
         _print_table(console, title, grid, grid.columns.labels, cells, probability)
 
 
@@ -64,7 +65,10 @@ def _print_table(
     console: Console, title: str, grid: Grid, headers: list[str], cells: list[list[str]], shade: np.ndarray
 ) -> None:
     """In a terminal, columns that do not fit go on in another table below."""
-    labels = [grid.rows.title, *grid.rows.labels]
+    title = printable(title)  # names come from stores, which anyone may have written
+    labels, headers, *cells = (
+        list(map(printable, texts)) for texts in ([grid.rows.title, *grid.rows.labels], headers, *cells)
+    )
     margin = max(map(cell_len, labels))
     room = max(console.width - margin, 4) if console.is_terminal else 10**9
     widths = [min(max(map(cell_len, column)) + 2, room) for column in zip(headers, *cells, strict=True)]

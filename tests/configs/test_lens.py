@@ -194,7 +194,8 @@ def test_the_csv_reads_back_whatever_the_tokens_are(real, tmp_path):
     (tmp_path / "a.csv").write_text(collector.csv_text(tokens), encoding="utf-8")
     assert len((tmp_path / "a.csv").read_text(encoding="utf-8").splitlines()) == 50258
     read = pd.read_csv(tmp_path / "a.csv", keep_default_na=False).str_token_0
-    assert read.tolist() == [f"'{t}" if t[0] in "=+-@" and len(t) > 1 else t for t in tokens.str_token_0]
+    risky = {t for t in tokens.str_token_0 if len(t.lstrip()) > 1 and t.lstrip()[0] in "=+-@"}
+    assert read.tolist() == [f"'{t}" if t in risky else t for t in tokens.str_token_0]
     assert {"NA", "null", ",", '"', "'==", "-"} <= set(read)
 
 

@@ -1,6 +1,9 @@
 """Every figure in headless Chromium, with the network off."""
 
+import re
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -124,3 +127,37 @@ def test_a_large_grid_gets_its_labels_on_zooming_in(show):
     assert "layer 10, position 500" in hover(page, ".textpoint")
     page.evaluate(zoom, {"xaxis.autorange": True, "yaxis.autorange": True})
     page.wait_for_selector(".textpoint", state="detached")
+
+
+def test_a_page_has_no_button_that_shares_and_still_saves_a_picture(show, cache):
+    page = show(es.plot_attention(es.activations(cache, "attn.pattern")))
+    buttons = [button.get_attribute("data-title") for button in page.locator(".modebar-btn").all()]
+    assert "Zoom" in buttons and not re.search("share|cloud|studio", " ".join(buttons), re.IGNORECASE)
+    assert not page.locator("a[href]").count()
+    with page.expect_download() as download:
+        page.locator(".modebar-btn[data-title*='png' i]").dispatch_event("click")
+    assert download.value.path().read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_page_makes_no_request_even_if_its_figure_asks(browser, cache, tmp_path):
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_error(404)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, browser.new_page() as page:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url, path = f"http://127.0.0.1:{server.server_port}", tmp_path / "a.html"
+        figure = es.plot_attention(es.activations(cache, "attn.pattern"))
+        es.save_html(figure.add_layout_image(source=f"{url}/image", sizex=1, sizey=1), path)
+        text, seen = path.read_text(encoding="utf-8"), []
+        for version in (text, text.replace("Content-Security-Policy", "none")):  # the second shows that we would see
+            path.write_text(version, encoding="utf-8")
+            page.goto(path.as_uri())
+            page.wait_for_selector("body[data-drawn]")
+            page.evaluate("url => fetch(url, {mode: 'no-cors'}).then(() => null, () => null)", f"{url}/fetch")
+            seen.append(set(requests))
+        server.shutdown()
+    assert seen == [set(), {"/image", "/fetch"}]

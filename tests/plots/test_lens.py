@@ -60,3 +60,10 @@ def test_a_result_that_was_reindexed_or_stacked_can_be_drawn(cache):
     assert wider.x == plain.x and wider.hovertext == plain.hovertext
     stacked = es.plot_lens(result.stack(row=["prompt", "position"]), x="row").data[0]
     assert stacked.text.tolist() == plain.text.tolist()
+
+
+@pytest.mark.parametrize("name", ["out.png", "out.svg", "out.html.gz", "out.json"])
+def test_a_page_is_not_saved_under_another_formats_name(cache, tmp_path, name):
+    with pytest.raises(ValueError, match=r"would hold HTML.*End the name in \.html"):
+        es.save_html(es.plot_lens(read(cache)), tmp_path / name)
+    assert not list(tmp_path.iterdir())
