@@ -51,6 +51,7 @@ from .store.inspection import verify_store as verify_store
 from .store.location import StoreError as StoreError
 from .store.reading import open_cache as open_cache
 from .store.transaction import save_cache as save_cache
+from .text.reader import read_prompts as read_prompts
 from .text.tokens import decode as decode
 from .text.tokens import special_tokens as special_tokens
 from .text.tokens import vocabulary as vocabulary

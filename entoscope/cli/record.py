@@ -8,11 +8,14 @@ from typer import Argument, Option
 import entoscope as es
 from entoscope.cli.options import Bos, Device, Model, ModelDtype, Revision, Truncate, checkpoint, indices, parse_indices
 
+Column = Annotated[str | None, Option(help="The column that holds the text. [default: text, prompt or messages]")]
+
 
 def record(
-    prompts: Annotated[Path, Argument(help="A UTF-8 file with one prompt a line, or JSON Lines (.jsonl).")],
+    prompts: Annotated[Path, Argument(help="Text with one prompt a line, or .jsonl, .json, .csv, .tsv or .parquet.")],
     store: Annotated[str, Argument(help="The zarr path or URL to write.")],
     model: Model = "gpt2",
+    column: Column = None,
     site: Annotated[list[str] | None, Option(help="What to keep. May be repeated. [default: resid.post]")] = None,
     layer: Annotated[list[str] | None, indices("layers")] = None,
     position: Annotated[list[str] | None, indices("positions")] = None,
@@ -27,13 +30,9 @@ def record(
     device: Device = None,
 ) -> None:
     """Record a file of prompts into a store. Run it again to resume."""
-    from entoscope.text.files import read_prompts
-
     if prompts.is_dir():
         raise ValueError(f"{prompts} is a folder, not a file of prompts. Give the prompts first, then the store.")
-    texts = list(read_prompts(prompts))  # so that a faulty file is reported before the model loads
-    if not texts:
-        raise ValueError(f"{prompts} holds no prompts. Write one on each line.")
+    texts = list(es.read_prompts(prompts, column))  # so that a faulty file is reported before the model loads
     cache = es.record(
         checkpoint(model, revision, model_dtype),
         texts,

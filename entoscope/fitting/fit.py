@@ -43,7 +43,7 @@ def fit_translators(
 
     Args:
         model: Anything that `record` takes.
-        texts: A `Path` to a file of running text, or anything that `record` takes as prompts. Strings are joined and
+        texts: Anything that `record` takes as prompts; a text file is running text. Strings are joined and
             cut into windows, half of which get a BOS. Token ids are taken as given.
         max_tokens: How many tokens to use, held-out ones included. They are drawn from the first eight times as many.
         seed: Decides the draw.

@@ -10,6 +10,7 @@ from entoscope.errors import argument
 from entoscope.model.interface import Model
 from entoscope.text.encoder import Encoder
 from entoscope.text.prompts import encode_prompts
+from entoscope.text.reader import each_prompt
 
 
 def required_encoder(model: Model, encoder: Encoder | None) -> Callable[[], Encoder]:
@@ -30,7 +31,7 @@ def model_inputs(
     if isinstance(prompts, xr.Dataset) and {"token", "str_token"} <= set(prompts) and encoder:
         _require_same_tokenizer(prompts, model, encoder)
     encoded = encode_prompts(
-        prompts, required_encoder(model, encoder), prepend_bos=prepend_bos, default_bos=model.default_bos
+        each_prompt(prompts), required_encoder(model, encoder), prepend_bos=prepend_bos, default_bos=model.default_bos
     )
     inputs = []
     for index, ids in enumerate(encoded):

@@ -20,7 +20,7 @@ def tokenize(
     prepend_bos: bool | None = None,
     append_eos: bool = False,
 ) -> xr.Dataset:
-    """Tokenize a string or a chat, or a list of them. `tokenizer` is a name, a folder, a `Model` or an object.
+    """Tokenize strings or chats, given as to `record`. `tokenizer` is a name, a folder, a `Model` or an object.
 
     Returns `token`, `str_token`, `attention_mask`, `special`, and the character offsets `start` and `end`, over
     `(prompt, position)`. EOS stands in where there is no pad token. The rule for the BOS is `record`'s, and so are the

@@ -3,18 +3,16 @@
 import functools
 import itertools
 import json
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from entoscope.errors import require_count
 from entoscope.text.encoder import Encoder
-from entoscope.text.files import read_lines
 from entoscope.text.labels import TokenizerVocabulary, escape
+from entoscope.text.reader import each_prompt
 
 _ROLE_WORDS = {"bos": r"bos|\bsos|^<s>$|startof|begin", "eos": "eos|^</s>$|endof|end_of", "pad": "pad", "unk": "unk"}
 _ROLE_WORDS |= {"cls": "cls", "sep": r"\bsep\b", "mask": "mask"}
@@ -22,13 +20,13 @@ _LONGEST_WORD = 1000
 
 
 def train_bpe(
-    texts: str | Iterable[str] | os.PathLike[str],
+    texts: Any,
     vocab_size: int,
     *,
     special_tokens: Sequence[str] | Mapping[str, str] = ("<bos>", "<eos>", "<pad>"),
     lowercase: bool = False,
 ) -> Any:
-    """Train a byte-level BPE tokenizer on strings or a `Path`, and return it as a `transformers` tokenizer.
+    """Train a byte-level BPE tokenizer on strings, a table or a `Path`, and return it as a `transformers` tokenizer.
 
     Any text survives a round trip, unless `lowercase` is set. `vocab_size` counts the 256 bytes and the special
     tokens; the result is smaller if the texts run out of pairs to merge. Special tokens take the roles that their names
@@ -64,11 +62,11 @@ def _roles(given: Sequence[str] | Mapping[str, str]) -> tuple[list[str], dict[st
 
 
 def _strings(texts: Any) -> Iterator[str]:
-    items = read_lines(Path(texts)) if isinstance(texts, os.PathLike) else [texts] if isinstance(texts, str) else texts
+    items = each_prompt(list(texts) if isinstance(texts, set | frozenset) else texts, running=True)  # in any order
     empty = True
     for text in items:
         if not isinstance(text, str):
-            raise ValueError(f"{repr(text)[:60]} is not text. Give strings, or the Path of a text file.")
+            raise ValueError(f"{repr(text)[:60]} is not text. Give strings, or a table or a Path that holds them.")
         empty &= not text
         yield text
     if empty:

@@ -1,6 +1,5 @@
 """Every form of `prompts`, as one array of token ids for each prompt."""
 
-import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
@@ -14,10 +13,11 @@ from entoscope.kernels.devices import as_array
 from entoscope.text.encoder import Encoder
 
 _FORMS = "Give a string, token ids or a chat, or a list of those."
+_BYTES = bytes | bytearray | memoryview  # NumPy and `iter` would make token ids of them
 
 
 def split_prompts(prompts: Any) -> Iterator[Any]:
-    """The separate prompts in `prompts`, read lazily. Padded batches lose their padding."""
+    """The texts, records or sequences of token ids in `prompts`, read lazily. Padded batches lose their padding."""
     if isinstance(prompts, xr.Dataset) and {"token", "attention_mask"} <= set(prompts):
         padded = _with_positions(prompts[["token", "attention_mask"]])
         return _unpadded(padded["token"].values, padded["attention_mask"].values)
@@ -31,15 +31,16 @@ def split_prompts(prompts: Any) -> Iterator[Any]:
         return _unpadded(prompts["input_ids"], prompts["attention_mask"])
     if isinstance(prompts, str):
         return iter([prompts])
-    if isinstance(prompts, io.TextIOBase):
-        return (line.removeprefix("\ufeff").rstrip("\r\n") for line in prompts if line.strip())
     if isinstance(prompts, torch.Tensor | xr.DataArray | np.ndarray):
         prompts = np.atleast_1d(as_array(prompts))
-    if isinstance(prompts, bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
-        raise ValueError(f"A value of type {type(prompts).__name__} cannot be read as prompts. {_FORMS}")
+    if isinstance(prompts, _BYTES | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
+        raise ValueError(
+            f"A value of type {type(prompts).__name__} cannot be read as prompts. Give a string, token ids, a chat, a "
+            "list of those or of records, one table, or a Path."
+        )
     items = iter(prompts)
     head = list(itertools.islice(items, 1))
-    if head and isinstance(head[0], Integral | Mapping):
+    if head and isinstance(head[0], Integral):
         return iter([[*head, *items]])
     return itertools.chain(head, items)
 
@@ -50,10 +51,10 @@ def _with_positions(tokens: Any) -> Any:
 
 
 def encode_prompts(
-    prompts: Any, encoder: Callable[[], Encoder], *, prepend_bos: bool | None, default_bos: bool
+    prompts: Iterable[Any], encoder: Callable[[], Encoder], *, prepend_bos: bool | None, default_bos: bool
 ) -> Iterator[np.ndarray]:
     """Token ids for each prompt. Ids are taken as given, and a chat gets a BOS only on request."""
-    items = split_prompts(prompts)
+    items = iter(prompts)
     while batch := list(itertools.islice(items, 1024)):
         texts = {i: text for i, item in enumerate(batch) if (text := as_text(item, encoder)) is not None}
         encodings = dict(zip(texts, encoder().vocabulary.encode(list(texts.values())), strict=True)) if texts else {}
@@ -94,7 +95,7 @@ def with_bos(ids: list[int], bos: Any) -> list[int]:
 def as_ids(prompt: Any) -> np.ndarray:
     try:
         ids = as_array(prompt)
-        if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size):
+        if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) and not isinstance(prompt, _BYTES):
             return ids.astype(np.int64)
     except ValueError:  # ragged
         pass

@@ -10,6 +10,7 @@ from entoscope.errors import is_integer
 from entoscope.internals.of_xarray import text_variable
 from entoscope.text.encoder import Encoder
 from entoscope.text.prompts import as_ids, as_text, choose_bos, needs_bos, split_prompts
+from entoscope.text.reader import each_prompt
 
 Side = Literal["left", "right"]
 
@@ -25,7 +26,7 @@ def token_table(
     eos = encoder.source.eos_token_id
     if append_eos and eos is None:
         raise ValueError("This tokenizer has no EOS token to append. Leave append_eos out.")
-    prompts = list(split_prompts(texts))
+    prompts = list(each_prompt(texts))
     strings = [text for prompt in prompts if (text := as_text(prompt, lambda: encoder)) is not None]
     if not prompts or len(strings) < len(prompts):
         raise ValueError(f"{repr(texts)[:60]} is not text to tokenize. Give a string or a chat, or a list of them.")

@@ -1,18 +1,15 @@
 """Running text as windows of tokens, in bounded memory."""
 
-import io
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from entoscope.text.encoder import Encoder
-from entoscope.text.files import read_lines
-from entoscope.text.prompts import encode_prompts, split_prompts
+from entoscope.text.prompts import encode_prompts
+from entoscope.text.reader import each_prompt
 
 _PIECE = 2**16  # characters tokenized at a time
 _LAST_WORD_BREAK = re.compile(r".*\S(?= \S)", re.S)
@@ -20,11 +17,7 @@ _LAST_WORD_BREAK = re.compile(r".*\S(?= \S)", re.S)
 
 def windows(texts: Any, encoder: Callable[[], Encoder], window: int) -> Iterator[tuple[np.ndarray, bool]]:
     """Token ids, each with whether it was cut from text. Strings are joined and cut; ids and chats are left whole."""
-    if isinstance(texts, str) and "." in texts and os.path.isfile(texts):  # noqa: PTH113 - text need not be a valid path
-        raise ValueError(f"{texts!r} is the name of a file, and would be read as a few words. Pass Path({texts!r}).")
-    texts = read_lines(Path(texts)) if isinstance(texts, os.PathLike) else texts
-    items = texts if isinstance(texts, io.TextIOBase) else split_prompts(texts)
-    for is_text, run in itertools.groupby(items, lambda item: isinstance(item, str)):
+    for is_text, run in itertools.groupby(each_prompt(texts, running=True), lambda item: isinstance(item, str)):
         if not is_text:
             yield from ((ids, False) for ids in encode_prompts(run, encoder, prepend_bos=None, default_bos=False))
             continue
