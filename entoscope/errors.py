@@ -44,6 +44,12 @@ def require_count(name: str, value: Any, low: int = 1, high: int | None = None) 
     return int(value)
 
 
+def require_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{argument(name, value)} is not understood. Give True or False.")
+    return bool(value)
+
+
 def summarise(values: Iterable[Any]) -> str:
     """A list for an error message: `0 to 11`, or its first few members."""
     items = [item.item() if hasattr(item, "item") else item for item in values]

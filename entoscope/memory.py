@@ -17,6 +17,12 @@ def available_memory() -> int:
     return free
 
 
+def require_memory(needed: float, what: str, remedy: str) -> None:
+    """Refuse work that needs more bytes than are free."""
+    if needed > (free := available_memory()):
+        raise MemoryError(f"{what} needs {in_bytes(needed)}, and {in_bytes(free)} of memory is free. {remedy}")
+
+
 def release_freed_memory() -> None:
     """glibc keeps what is freed, and over many arrays of differing sizes its heap creeps up."""
     if platform.libc_ver()[0] == "glibc":

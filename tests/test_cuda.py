@@ -143,3 +143,9 @@ def test_weights_move_once_and_device_memory_does_not_grow_with_rows(monkeypatch
         es.readout(torch.randn(rows, 256), cache)
         peaks.append(torch.cuda.max_memory_allocated())
     assert len(moved) == 1 and peaks[1] < 1.2 * peaks[0]
+
+
+def test_the_fit_with_no_float64(like_a_mac):
+    test_the_fit_and_its_evaluation()
+    with pytest.raises(ValueError, match="has no float64.*float32"):
+        es.record(tiny.fresh().double(), [1, 2], device="cuda")

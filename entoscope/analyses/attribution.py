@@ -19,6 +19,7 @@ from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.norms import build_norm
 from entoscope.kernels.readout import MASKED
 from entoscope.lenses.targets import Targets, as_list, row_tokens
+from entoscope.memory import require_memory
 from entoscope.sites import SITES, Site
 from entoscope.store.reading import plain
 from entoscope.text.labels import data_array
@@ -66,6 +67,7 @@ def attribute(
         chosen = [each.values.ravel()[part] for each in ids.values()]
         for name, values in _split(cache, cells.values.ravel()[part], chosen, mean, mlp_site, neurons).items():
             if name not in results:
+                require_memory(cells.size * values[0].nbytes, f"The result's {name}", "Choose fewer positions.")
                 results[name] = np.full((cells.size, *values.shape[1:]), np.nan, np.float32)
             results[name][part] = values.numpy()
 

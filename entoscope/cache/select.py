@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from entoscope.cache import layout, selectors
+from entoscope.cache import layout, ownership, selectors
 from entoscope.cache.layout import Tokens
 from entoscope.cache.origins import marked, site_attrs
 from entoscope.cache.selectors import Position, Selector
@@ -44,6 +44,7 @@ def activations(
     coords, positions, rows = select_rows(source, tokens, np.atleast_1d(prompts), position, pairs=row.space is None)
 
     handle = CacheHandle(source)
+    ownership.remember(source)
     if row.space is None:
         lengths = tokens.lengths[coords["prompt"].values]
         view: PaddedView = PatternView(handle, row.name, rows, picks, positions, lengths)

@@ -47,6 +47,13 @@ class PaddedView(LazyArray):
     def _order(self, dims: Mapping[str, int]) -> tuple[str, ...]:
         return tuple(dim for dim in ("prompt", "layer", "position", "head", "neuron") if dim in dims)
 
+    def units(self, chosen: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """The site, and the labels of the layers, heads and neurons that these indices reach in the cache."""
+        found = {axis: picks[chosen[axis]] for axis, picks in self._picks.items()}
+        if "layer" in found:
+            found["layer"] = self._cache.get()[f"activations/{self._site}"].variables["layer"].values[found["layer"]]
+        return found | {"site": self._site}
+
     def _gather(self, rows: np.ndarray, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
         """`[layer, *rows.shape, ...]`, with one layer if the site has none."""
         packed = self._cache.get()[f"activations/{self._site}"].variables["activation"]

@@ -89,7 +89,7 @@ def lens(
         kept: dict[str, Any] = {axis: chosen.get(axis) for axis in ("layer", "position")} | {"generate": generate}
         return es.record(
             checkpoint(name, revision, model_dtype),
-            [{"role": "user", "content": prompt}] if chat else prompt,
+            [{"role": "user", "content": prompt}] if chat else None if prompt is None else [prompt],
             site,
             prepend_bos=prepend_bos,
             truncate=truncate,

@@ -103,8 +103,8 @@ def _sums(batch: States, readout: Readout, lenses: list[Translation]) -> np.ndar
     best = reduce_vocabulary(batch.final, readout, Query(1))["token"][rows]
     surprise = torch.where(targets >= 0, -read["target_log_probability"], 0.0)
     agrees = torch.where(read["token"] >= 0, (read["token"] == best).float(), torch.nan)
-    values = torch.stack([read["kl"], surprise[:, 0], agrees[:, 0]]).double()
-    return values.unflatten(1, (len(lenses), len(batch.states), -1)).sum(-1).cpu().numpy()
+    values = torch.stack([read["kl"], surprise[:, 0], agrees[:, 0]]).cpu().double()
+    return values.unflatten(1, (len(lenses), len(batch.states), -1)).sum(-1).numpy()
 
 
 def _translate(vectors: Tensor, state: int, lens: Translation) -> Tensor:

@@ -9,8 +9,6 @@ import numpy as np
 import xarray as xr
 from xarray.backends import BackendArray
 
-_MOST_WRAPPERS = 8
-
 
 class LazyArray(BackendArray, abc.ABC):
     """An array that is read only when and where it is indexed."""
@@ -37,25 +35,36 @@ class LazyArray(BackendArray, abc.ABC):
 
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._get)
 
+    def indices(self, key: tuple[Any, ...]) -> dict[str, np.ndarray]:
+        return {dim: np.arange(size)[part] for dim, size, part in zip(self.dims, self.shape, key, strict=True)}
+
     def _get(self, key: tuple[Any, ...]) -> np.ndarray:
-        chosen = {dim: np.arange(size)[part] for dim, size, part in zip(self.dims, self.shape, key, strict=True)}
+        chosen = self.indices(key)
         shape = [len(indices) for indices in chosen.values() if indices.ndim]
         if not all(shape):
             return np.empty(shape, self.dtype)
         return self.read({dim: np.atleast_1d(indices) for dim, indices in chosen.items()}).reshape(shape)
 
 
+def unread_selection(variable: xr.Variable) -> tuple[LazyArray, dict[str, np.ndarray]] | None:
+    """The lazy array that `variable` is selected from, and the indices along each of its axes, if that is known."""
+    with contextlib.suppress(AttributeError, ImportError):
+        from xarray.core import indexing
+
+        data: Any = variable._data
+        while type(data) in (indexing.MemoryCachedArray, indexing.CopyOnWriteArray):
+            data = data.array
+        if type(data) is indexing.LazilyIndexedArray and isinstance(data.array, LazyArray):
+            return data.array, data.array.indices(data.key.tuple)
+    return None
+
+
 def unread_source(variable: xr.Variable) -> LazyArray | None:
     """The lazy array that `variable` is the whole of, if that can be told."""
-    with contextlib.suppress(AttributeError):
-        data: Any = variable._data
-        for _ in range(_MOST_WRAPPERS):
-            if isinstance(data, LazyArray):
-                return data if (data.dims, data.shape) == (variable.dims, variable.shape) else None
-            if hasattr(data, "key") and not all(isinstance(k, slice) and k.step in (None, 1) for k in data.key.tuple):
-                return None
-            data = data.array
-    return None
+    source, chosen = unread_selection(variable) or (None, {})
+    if source is None or (source.dims, source.shape) != (variable.dims, variable.shape):
+        return None
+    return source if all(np.array_equal(each, np.arange(len(each))) for each in chosen.values()) else None
 
 
 def text_variable(dims: Sequence[Any], values: Any) -> xr.Variable:

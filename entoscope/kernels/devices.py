@@ -46,6 +46,11 @@ def has_float64(device: torch.device) -> bool:
         return False
 
 
+def require_dtype(dtype: torch.dtype, device: torch.device) -> None:
+    if dtype == torch.float64 and not has_float64(device):
+        raise ValueError(f"{device} has no float64. Use the model in float32, or pass {argument('device', 'cpu')}.")
+
+
 def float64_device(device: torch.device) -> torch.device:
     """Where to do the work in float64 for `device`."""
     return device if has_float64(device) else torch.device("cpu")

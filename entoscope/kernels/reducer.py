@@ -39,11 +39,13 @@ class Query(NamedTuple):
     sets: Float[Tensor, "set vocab"] | None = None  # 1 for a member, otherwise 0
     entropy: bool = False
     reference: Reference | None = None
+    row_sets: Int[Tensor, "row set member"] | None = None  # in place of `sets`; padded with -1
 
     def take(self, rows: Int[Tensor, " chosen"]) -> "Query":
         """The same query, for some of its rows."""
         return self._replace(
             targets=None if self.targets is None else self.targets[rows],
+            row_sets=None if self.row_sets is None else self.row_sets[rows],
             reference=self.reference and self.reference._replace(state_of_row=self.reference.state_of_row[rows]),
         )
 
@@ -89,6 +91,8 @@ def _blank_results(rows: int, query: Query, device: torch.device) -> dict[str, T
         shapes |= dict.fromkeys(TARGET_ANSWERS, (query.targets.shape[1],))
     if query.sets is not None:
         shapes["set_probability"] = (len(query.sets),)
+    if query.row_sets is not None:
+        shapes["set_probability"] = (query.row_sets.shape[1],)
     if query.entropy:
         shapes["entropy"] = ()
     if query.reference:
@@ -113,6 +117,8 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
         weights = softmax.update(tile, top.update(tile, span.start), keep_tile=needs_logs)
         if query.sets is not None:
             set_masses.append(linear(weights, query.sets[:, span]))
+        if query.row_sets is not None:
+            set_masses.append(_mass(weights, query.row_sets - span.start))
         if needs_logs:
             softmax.to_log_weights(tile)
         if divergence:
@@ -128,8 +134,10 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
         log_p = log_probability(ranks.logits)
         answers = zip(TARGET_ANSWERS, (ranks.logits, log_p.exp(), log_p, ranks.ranks), strict=True)
         results |= {name: x.masked_fill(query.targets < 0, math.nan) for name, x in answers}
-    if query.sets is not None:
+    if set_masses:
         results["set_probability"] = _expectation(log_share, torch.stack(set_masses))
+    if query.row_sets is not None:
+        results["set_probability"].masked_fill_((query.row_sets < 0).all(2), math.nan)
     if query.entropy:
         results["entropy"] = _expectation(log_share, torch.stack(entropies) - log_share)[:, 0]
     if divergence:
@@ -137,6 +145,12 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
     broken = log_share.isnan().any(0)  # an overflow on the way
     results = {name: x.masked_fill(broken if x.ndim > 1 else broken[:, 0], math.nan) for name, x in results.items()}
     return {"token": token.masked_fill(broken, -1)} | results
+
+
+def _mass(weights: Float[Tensor, "row column"], columns: Int[Tensor, "row set member"]) -> Float[Tensor, "row set"]:
+    """Columns outside the tile count for nothing."""
+    inside = columns.clamp(0, weights.shape[1] - 1)
+    return (weights.gather(1, inside.flatten(1)).view_as(columns) * (inside == columns)).sum(2)
 
 
 class _RunningSoftmax:

@@ -22,6 +22,8 @@ def _first_equal(vectors: Float[Tensor, "row width"], query: Query) -> Int[Tenso
     same = torch.ones_like(own, dtype=torch.bool)
     if query.targets is not None:
         same &= (query.targets[own] == query.targets).all(1)
+    if query.row_sets is not None:
+        same &= (query.row_sets[own] == query.row_sets).flatten(1).all(1)
     if query.reference:
         states = _first_with_same_bits(query.reference.states)[query.reference.state_of_row]
         same &= states[own] == states

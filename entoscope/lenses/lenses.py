@@ -6,12 +6,14 @@ from numbers import Real
 import xarray as xr
 
 from entoscope.cache.layout import token_matrix
+from entoscope.errors import require_flag
 from entoscope.kernels.devices import Device
 from entoscope.lenses.engine.routes import Route
 from entoscope.lenses.inputs import checked_activations, checked_weights, site_of, translated_route
-from entoscope.lenses.report import Measures, Targets, TokenSets
+from entoscope.lenses.report import Measures, TokenSets
 from entoscope.lenses.run import read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
+from entoscope.lenses.targets import Targets
 from entoscope.sites import require_readable
 from entoscope.store.reading import plain
 from entoscope.translators.lookup import Translators
@@ -28,6 +30,7 @@ def logit_lens(
     sum_over: SumOver = None,
     groups: Groups = None,
     where: xr.DataArray | None = None,
+    trust_labels: bool = False,
     device: Device = None,
 ) -> xr.Dataset:
     """Read activations as the model reads its final state, in one pass over the vocabulary.
@@ -38,17 +41,21 @@ def logit_lens(
         top_k: How many of the best tokens to report.
         targets: A token or tokens to report the logit, probability and rank of, or a DataArray with one for each
             prompt and/or position. A token is an id or its exact text.
-        token_sets: Named lists of tokens, to report the total probability of.
+        token_sets: Named lists of tokens, to report the total probability of. A list of lists, or a DataArray over
+            `prompt`, is a set for each prompt.
         measures: Any of "entropy" and "kl", which is KL(model's final prediction || lens). Both are in nats.
         sum_over: Which of "head" and "neuron" are added into one direction before the norm. By default `neuron`.
         groups: Named sums, such as `{"head": {"movers": [6, 9]}}`.
         where: A boolean DataArray. Rows where it is false cost nothing and hold NaN.
+        trust_labels: Read heads or neurons through the weights that their labels name, even if their values are
+            not the recorded ones.
         device: Where to compute; by default CUDA if there is one.
     """
     cache = plain(cache)
     site = site_of(x, cache)
     require_readable(site, "logit_lens")
-    route = Route(site.name, norm=False, projection="embedding") if site.space == "match" else Route(site.name)
+    route = Route(site.name, trusts_labels=require_flag("trust_labels", trust_labels))
+    route = route._replace(norm=False, projection="embedding") if site.space == "match" else route
     x, summing = checked_activations(x, cache, site, sum_over, groups)
     return read_vocabulary(x, cache, route, summing, "logit_lens", top_k, targets, token_sets, measures, where, device)
 
@@ -65,6 +72,7 @@ def tuned_lens(
     sum_over: SumOver = None,
     groups: Groups = None,
     where: xr.DataArray | None = None,
+    trust_labels: bool = False,
     device: Device = None,
 ) -> xr.Dataset:
     """The logit lens, after each state's translator. `translators` is anything that `load_translators` takes.
@@ -77,6 +85,7 @@ def tuned_lens(
     require_readable(site, "tuned_lens")
     x, summing = checked_activations(x, cache, site, sum_over, groups)
     route = translated_route(x, cache, site, translators)
+    route = route._replace(trusts_labels=require_flag("trust_labels", trust_labels))
     return read_vocabulary(x, cache, route, summing, "tuned_lens", top_k, targets, token_sets, measures, where, device)
 
 

@@ -4,14 +4,18 @@ from typing import Any
 
 import xarray as xr
 
+from entoscope.cache import ownership
 from entoscope.cache.origins import marked
 from entoscope.internals.of_xarray import text_variable
 from entoscope.kernels.devices import Device
 from entoscope.lenses.engine.lazy import compute_lazily
 from entoscope.lenses.engine.loop import Job, compute
 from entoscope.lenses.engine.routes import Route
-from entoscope.lenses.report import Measures, Targets, TokenSets, ask
+from entoscope.lenses.report import Measures, TokenSets, ask
 from entoscope.lenses.summing import Summing
+from entoscope.lenses.targets import Targets
+from entoscope.sites import SITES
+from entoscope.store.reading import CacheHandle
 
 
 def read_vocabulary(
@@ -41,6 +45,10 @@ def read_vectors(x: xr.DataArray, cache: xr.DataTree, route: Route, summing: Sum
 
 
 def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
+    site = SITES.get(str(job.route.site))
+    if site and site.through and not (job.route.trusts_labels or ownership.is_unread(x, cache, site)):
+        x = ownership.with_prompt_indices(x)
+        job = job._replace(sources=list(map(CacheHandle, ownership.sources_of(x, cache, site))))
     stacked = [dim for dim, index in x.indexes.items() if dim in x.dims and index.nlevels > 1]
     levels = {dim: list(x.indexes[dim].names) for dim in stacked}
     x = x.reset_index(stacked) if stacked else x

@@ -7,14 +7,16 @@ import torch
 import xarray as xr
 
 from entoscope.cache.layout import token_matrix, vocab_size, vocabulary_of
+from entoscope.errors import require_flag
 from entoscope.internals.of_xarray import text_variable
 from entoscope.kernels.devices import Device
 from entoscope.lenses.engine.lazy import lazy_logits
 from entoscope.lenses.engine.routes import Route
 from entoscope.lenses.inputs import checked_activations, checked_vectors, site_of, translated_route
-from entoscope.lenses.report import Measures, Targets, TokenSets, token_list
+from entoscope.lenses.report import Measures, TokenSets
 from entoscope.lenses.run import read_vectors, read_vocabulary
 from entoscope.lenses.summing import Groups, SumOver
+from entoscope.lenses.targets import Targets, token_list
 from entoscope.sites import require_readable
 from entoscope.store.reading import plain
 from entoscope.text.labels import Token, data_array
@@ -22,16 +24,26 @@ from entoscope.translators.lookup import Translators
 
 
 def to_residual(
-    x: xr.DataArray, cache: xr.DataTree, *, sum_over: SumOver = None, groups: Groups = None, device: Device = None
+    x: xr.DataArray,
+    cache: xr.DataTree,
+    *,
+    sum_over: SumOver = None,
+    groups: Groups = None,
+    trust_labels: bool = False,
+    device: Device = None,
 ) -> xr.DataArray:
-    """What activations put into the residual stream, over `(..., d_model)`, without any output bias."""
+    """What activations put into the residual stream, over `(..., d_model)`, without any output bias.
+
+    The arguments are `logit_lens`'s.
+    """
     cache = plain(cache)
     site = site_of(x, cache)
     require_readable(site, "logit_lens")
     if site.space == "match":
         raise ValueError(f"{site.name!r} writes nothing into the residual stream. Read it with logit_lens.")
     x, summing = checked_activations(x, cache, site, sum_over, groups)
-    return read_vectors(x, cache, Route(site.name), summing, device)
+    route = Route(site.name, trusts_labels=require_flag("trust_labels", trust_labels))
+    return read_vectors(x, cache, route, summing, device)
 
 
 def translate(

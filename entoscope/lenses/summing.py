@@ -79,6 +79,7 @@ def label(x: xr.DataArray, name: str) -> xr.Variable:
         raise ValueError(
             f"This array has no integer {name!r} label of its own, which is needed to find its weights. A sum of "
             f"different {name}s has none, even if it shows the last one's: take each through to_residual, add those, "
-            f"and use readout. If one {name} is meant, give its number in .assign_coords({name}=...)."
+            f"and use readout. If one {name} is meant, give its number in .assign_coords({name}=...), and pass "
+            "trust_labels=True."
         )
     return found

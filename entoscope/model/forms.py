@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from entoscope.errors import argument
 from entoscope.internals.of_torch import may_be_compiled, uncompiled
-from entoscope.kernels.devices import Device, resolve_device
+from entoscope.kernels.devices import Device, require_dtype, resolve_device
 from entoscope.model import copying, wrapping
 from entoscope.model.identity import identify, state_of
 from entoscope.model.interface import Findings, Model
@@ -90,6 +90,7 @@ def _from_object(model: nn.Module, inner: Any, device: torch.device | None, memo
     own = modules if model is inner else wrapping.named_modules(inner)
     state = state_of(inner.config, None, own), user_code.patches, device
     if memory.state != state or memory.copy is None:
+        require_dtype(inner.dtype, device or inner.device)
         memory.state = memory.copy = None  # so that two copies are never held
         with torch.inference_mode(next(inner.parameters()).is_inference()):  # such weights can be wrapped nowhere else
             plain, twins, widened = copying.plain_copy(inner)

@@ -200,7 +200,7 @@ class Model(HasTokenizer):
 
     def _compare_with_own(self, batch: Batch, *, user_hooks: bool) -> Tensor:
         """Our reading of `batch` must be the caller's model's. Returns its final state."""
-        devices = [self.device] * (self.device.type == "cuda")
+        devices = [self.device] * (user_hooks and self.device.type == "cuda")
         with torch.random.fork_rng(devices):  # so that a hook adds the same noise to both
             if self._own_logits is None:
                 final, logits = checks.final_and_logits(self._runner, batch, user_hooks=user_hooks)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from entoscope.errors import argument, first_line
-from entoscope.kernels.devices import Device, free_memory, resolve_device
+from entoscope.kernels.devices import Device, free_memory, require_dtype, resolve_device
 from entoscope.memory import in_bytes
 from entoscope.model import checks, wrapping
 from entoscope.model.identity import identify
@@ -188,6 +188,7 @@ def _read(source: Checkpoint, device: torch.device, shown: str) -> Any:
     dtype = config.dtype if source.dtype == "auto" else getattr(torch, source.dtype)
     with _loading(source), torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(load_config(*source[:2]), trust_remote_code=False)
+    require_dtype(dtype, device)
     _require_room(shown, outline.num_parameters(), dtype or torch.float32, device)
     options = {"dtype": dtype or "auto", "output_loading_info": True, "ignore_mismatched_sizes": True}
     with _loading(source), contextlib.ExitStack() as stack:

@@ -32,7 +32,7 @@ def tokenizations(tokenizers: Any, text: str, prepend_bos: bool | None) -> dict[
     if not tokenizers:
         raise ValueError("There is no tokenizer to show. Give at least one.")
     options: dict[str, Any] = {"padding_side": "right", "prepend_bos": prepend_bos}
-    return {str(name): tokenize(each, text, **options).isel(prompt=0) for name, each in tokenizers.items()}
+    return {str(name): tokenize(each, [text], **options).isel(prompt=0) for name, each in tokenizers.items()}
 
 
 def plot_tokens(tokenizers: Any, text: str, *, prepend_bos: bool | None = False) -> "Figure":

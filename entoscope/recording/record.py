@@ -1,7 +1,7 @@
 """Running a model once, and keeping what it computed."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from entoscope.cache.selectors import Position, Selector
 from entoscope.errors import argument, require_count
 from entoscope.hashing import digest
 from entoscope.kernels.devices import Device
-from entoscope.memory import available_memory, in_bytes
+from entoscope.memory import require_memory
 from entoscope.model.forms import as_model
 from entoscope.model.generation import extend
 from entoscope.model.inputs import model_inputs
@@ -53,7 +53,8 @@ def record(
 
     Args:
         model: A hub name, a folder, the result of `load`, a `transformers` causal LM or a `TransformerBridge`.
-        prompts: A string, token ids or a chat, or any iterable of those. None records weights alone.
+        prompts: A string, token ids or a chat, or any iterable of those; a table; or the `Path` of a file. None
+            records weights alone.
         sites: By default `resid.post`, or with no prompts every site that names a weight.
         layer: Keep only these layers, of the weights too.
         position: Keep only these positions.
@@ -136,12 +137,8 @@ def record(
 
 def _in_memory(nodes: dict[str, xr.Dataset], recorder: Recorder | None, bar: tqdm) -> xr.DataTree:
     if recorder:
-        needed, free = recorder.bytes_before[-1], available_memory()
-        if needed > free:
-            raise MemoryError(
-                f"This recording needs {in_bytes(needed)}, and {in_bytes(free)} of memory is free. "
-                "Pass store= to stream it to disk, or record fewer sites, layers or positions."
-            )
+        remedy = "Pass store= to stream it to disk, or record fewer sites, layers or positions."
+        require_memory(recorder.bytes_before[-1], "This recording", remedy)
         arrays = recorder.record(0, len(recorder.tokens.lengths), bar.update)
         for capture in recorder.captures:
             path, _, name = capture.path.rpartition("/")
@@ -160,6 +157,8 @@ def _checked_dtype(dtype: Any) -> str:
 def _asked_sites(sites: str | Sequence[str] | None, *, has_prompts: bool) -> list[Site]:
     if sites is None:
         return [SITES["resid.post"]] * has_prompts
+    if isinstance(sites, Mapping) or not isinstance(sites, Iterable):
+        raise ValueError(f"sites={sites!r} is not a name or a list of names. Choose layers with {argument('layer')}.")
     chosen = list(dict.fromkeys(map(find_site, [sites] if isinstance(sites, str) else sites)))
     if not chosen:
         raise ValueError("sites is empty. Name at least one site, such as 'resid.post'.")

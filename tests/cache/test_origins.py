@@ -29,8 +29,8 @@ def test_a_sum_is_not_read_through_its_last_terms_weights(cache, site, axis, ind
         for read in (es.logit_lens, es.to_residual):
             with pytest.raises(ValueError, match=f"no integer '{axis}' label.*to_residual"):
                 read(add(parts), cache)
-    meant = es.to_residual(add(parts).assign_coords({axis: 1}), cache)
-    assert_close(meant, es.to_residual(whole.sel({axis: 1}).copy(data=add(parts).values), cache))
+    meant = es.to_residual(add(parts).assign_coords({axis: 1}), cache, trust_labels=True)
+    assert_close(meant, es.to_residual(whole.sel({axis: 1}).copy(data=add(parts).values), cache, trust_labels=True))
 
 
 def test_heads_added_as_vectors_read_as_their_joint_write_and_lose_their_labels(cache):
@@ -79,7 +79,7 @@ ORDINARY_WORK = {
 def test_ordinary_work_keeps_its_labels(cache, work, tmp_path):
     z, head = es.activations(cache, "attn.z"), {"layer": 1, "head": 2}
     for x in (work(z, tmp_path).sel(head), work(z.sel(head), tmp_path)):
-        vectors = es.to_residual(x, cache)
+        vectors = es.to_residual(x, cache, trust_labels=True)
         assert set(x.coords) - set(vectors.coords) == {"neuron"}
         assert_close(vectors, torch.tensor(x.transpose(..., "neuron").values).float() @ ORACLE.weights(1)["attn.z"][2])
 

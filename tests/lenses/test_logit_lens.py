@@ -4,6 +4,7 @@ import torch
 import xarray as xr
 
 import entoscope as es
+from entoscope.kernels import reducer
 from entoscope.lenses.engine import loop
 from tests import tiny
 from tests.oracle import Oracle, assert_close, assert_reads_as, ids_of
@@ -184,3 +185,23 @@ def test_masked_targets_leave_their_rows_without_one(x, cache):
     targets = es.next_tokens(cache)
     expected = es.logit_lens(x, cache, targets=targets).target_rank.where(x.position > 1)
     np.testing.assert_array_equal(es.logit_lens(x, cache, targets=targets.where(x.position > 1)).target_rank, expected)
+
+
+def test_a_token_set_for_each_prompt(monkeypatch):
+    monkeypatch.setitem(reducer.TILES, "cpu", (4, 64))
+    prompts, members = [[5, 6, 7], [5, 6], [5, 9, 4]], [[3, 299, 3], [70], []]
+    cache = es.record(tiny.shared(), prompts)
+    table = xr.DataArray([[-1] * 3, [-1, 70, -1], [3, 3, 299]], {"prompt": [2, 1, 0]}, ("prompt", "member"))
+    sets = {"lists": members, "table": table.T, "single": xr.DataArray([3, 70, 8], dims="prompt"), "shared": [8, 200]}
+    x = es.activations(cache, "resid.post", layer=-1, position=[0, 1])
+    for array in (x, x.chunk(prompt=2), x.isel(prompt=[2, 0, 1])):
+        chosen = sets if array.prompt[0] == 0 else {name: sets[name] for name in ("table", "shared")}
+        found = es.logit_lens(array, cache, token_sets=chosen).set_probability.compute()
+        for i, ids in enumerate(prompts):
+            p = tiny.shared()(torch.tensor([ids])).logits[0, :2].softmax(-1)
+            own = p[:, list(set(members[i]))].sum(1) if members[i] else [np.nan] * 2
+            expected = {"lists": own, "table": own, "single": p[:, [3, 70, 8][i]], "shared": p[:, [8, 200]].sum(1)}
+            for name in chosen:
+                assert_close(found.sel(prompt=i, token_set=name), expected[name], 1e-6)
+    with pytest.raises(ValueError, match="Token set 'a' has 2 values for 3 prompts"):
+        es.logit_lens(x, cache, token_sets={"a": [[1], [2]]})

@@ -186,3 +186,8 @@ def test_unusable_models_are_named(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             es.record(model, "a")
+
+
+def test_values_in_sites_are_not_ignored():
+    with pytest.raises(ValueError, match="mlp.post.*9"):
+        es.record(tiny.shared(), [1, 2], {"mlp.post": [9]})

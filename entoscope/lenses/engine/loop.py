@@ -11,6 +11,7 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from entoscope.cache import layout
+from entoscope.cache.ownership import require_own_values
 from entoscope.cache.views import read_rows
 from entoscope.kernels.devices import Device, plain_arithmetic, resolve_device, sized_for, to_tensor
 from entoscope.kernels.projections import join
@@ -21,9 +22,10 @@ from entoscope.lenses.engine.cells import Cells, Slab
 from entoscope.lenses.engine.routes import Projector, Route, model_readout, route_readout
 from entoscope.lenses.report import Output, Report
 from entoscope.lenses.summing import Summing
-from entoscope.memory import release_freed_memory
+from entoscope.memory import release_freed_memory, require_memory
 from entoscope.progress import progress_bar
 from entoscope.sites import SITES
+from entoscope.store.reading import CacheHandle
 
 BLOCK_NUMBERS = {"cpu": 2**22, "cuda": 2**25}
 
@@ -35,6 +37,7 @@ class Job(NamedTuple):
     summing: Summing
     report: Report | None
     device: Device
+    sources: list[CacheHandle] | None = None  # if given, the values must be those that these recorded
 
     def outputs(self, cache: xr.DataTree) -> dict[str, Output]:
         return self.report.outputs() if self.report else {"vectors": Output({"d_model": cache.attrs["d_model"]})}
@@ -43,9 +46,16 @@ class Job(NamedTuple):
 def compute(x: xr.DataArray, cache: xr.DataTree, job: Job, progress: bool | None = None) -> dict[str, np.ndarray]:
     """Each of the job's outputs, over the cells' dimensions and then its own."""
     device = resolve_device(job.device)
+    outputs, count = job.outputs(cache), math.prod(job.summing.sizes(x).values())
+    require_memory(
+        count * sum(math.prod(output.sizes.values()) * output.blank.itemsize for output in outputs.values()),
+        f"A result of {count:,} rows",
+        "Select less, lower top_k, or open a store with chunks= and write the lazy result with to_zarr.",
+    )
+    if job.sources is not None:
+        require_own_values(x, [source.get() for source in job.sources], SITES[str(job.route.site)])
     by_weights = "d_model" not in x.dims or job.route.translators is not None
     cells = Cells(x, job.summing, device, by_weights=by_weights)
-    outputs = job.outputs(cache)
     flat = {name: np.full((cells.count, *out.sizes.values()), out.blank) for name, out in outputs.items()}
     reader, vocabulary = _Reader(x, cache, job, cells, device), job.report and layout.vocabulary_of(cache)
     bar = progress_bar(progress, "Reading", int(cells.wanted.sum()), " rows")
@@ -82,6 +92,7 @@ class _Reader:
         budget = sized_for(self._device, BLOCK_NUMBERS)
         # A cell's answers count too, since a large top_k can outweigh its vector.
         answers = sum(math.prod(output.sizes.values()) for output in self._job.outputs(self._cache).values())
+        answers += 0 if report is None or report.row_sets is None else report.row_sets[0].size
         cell_width = max(self._cells.rank if self._factoring_pays(self._cells.rows) else width, answers)
         # With KL a block takes few positions and many layers, which then share each final prediction.
         most_rows = budget // 2**15 if self._kl else budget // 2**10
@@ -129,7 +140,10 @@ class _Reader:
             states = to_tensor(read_rows(self._cache["states"].variables["final"], rows.clip(min=0)), self._device)
             states = torch.where(rearrange(self._ids(rows) < 0, "row -> row 1"), torch.nan, states)
             reference = Reference(model_readout(self._cache, self._device), states, self._ids(index))
-        return Query(report.top_k, targets, self._sets, "entropy" in report.measures, reference)
+        row_sets = (
+            None if report.row_sets is None else self._ids(report.row_sets[self._cells.per_cell("_sets", places)])
+        )
+        return Query(report.top_k, targets, self._sets, "entropy" in report.measures, reference, row_sets)
 
     def _ids(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)

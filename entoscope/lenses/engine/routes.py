@@ -28,6 +28,7 @@ class Route(NamedTuple):
     projection: str = "unembedding"
     scale: float = 1.0
     translators: xr.Dataset | None = None
+    trusts_labels: bool = True  # or else a head's or neuron's values must be shown to be its own
 
 
 def model_readout(cache: xr.DataTree, device: torch.device) -> Readout:
