@@ -13,15 +13,27 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
     for path in paths:
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder, so a file cannot be written there. Choose another name.")
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if file := file_in_the_way(path.parent):
+            raise FileExistsError(f"{path} cannot be written, since {file} is a file. Choose another path.")
     drafts = [path.with_name(f".{uuid.uuid4().hex}.partial") for path in paths]
     try:
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
         yield drafts
         for draft, path in zip(drafts, paths, strict=True):
             draft.replace(path)
+    except OSError as error:  # which names a draft, or nothing
+        failed = dict(zip(map(str, drafts), paths, strict=True)).get(str(error.filename), paths[0])
+        raise OSError(error.errno, cause_of(error).rstrip("."), str(failed)) from error
     finally:
         for draft in drafts:
-            draft.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # a read-only disk refuses even to remove what is not there
+                draft.unlink()
+
+
+def cause_of(error: OSError) -> str:
+    """Its words, without the name of any file."""
+    return f"{error.strerror or error}".rstrip(".") + "."
 
 
 def file_in_the_way(folder: Path) -> Path | None:

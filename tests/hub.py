@@ -27,8 +27,8 @@ def write_translators(folder, width, depth, name, **config):
 
 
 @contextlib.contextmanager
-def serve(folder, monkeypatch):
-    """Serves `folder/<id>/` as the space's `lens/<id>/`, and yields the list of requests."""
+def serve(folder, monkeypatch, cut=False):
+    """Serves `folder/<id>/` as the space's `lens/<id>/`, and yields the list of requests. `cut` sends no body."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -47,7 +47,8 @@ def serve(folder, monkeypatch):
             return body
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            body = self.do_HEAD()
+            self.wfile.write(b"" if cut else body)
 
         def log_message(self, *arguments):
             pass

@@ -13,7 +13,8 @@ import xarray as xr
 from entoscope.cache.selectors import locate
 from entoscope.cache.tensors import tensor_variable, tensors_of
 from entoscope.errors import argument
-from entoscope.sites import Site
+from entoscope.sites import SITES, Site
+from entoscope.store.numbering import TOKEN_AXES, UNIT_AXES, numbered, require_whole, sliced
 from entoscope.text.labels import Vocabulary, vocabulary_from_json
 
 Table = Any  # a read-only array, or a model's own tensor in its own dtype; `to_tensor` takes both
@@ -38,12 +39,28 @@ class Tokens:
     def of(cls, cache: xr.DataTree) -> "Tokens":
         if "tokens" not in cache.children:
             raise ValueError("This cache holds weights alone, and no prompts. Record it again with prompts.")
-        return cls(*(array(cache["tokens"], name) for name in ("token", "length", "kept", "generated")))
+        for node in cache.subtree:
+            require_whole(node, TOKEN_AXES)
+        tokens = cls(*(array(cache["tokens"], name) for name in ("token", "length", "kept", "generated")))
+        tokens._require_sizes(cache)
+        return tokens
+
+    def _require_sizes(self, cache: xr.DataTree) -> None:
+        """For axes that are not numbered, as in a store that plain xarray opened."""
+        if self.lengths.ndim != 1 or self.ids.shape != (self.starts[-1],):
+            raise sliced("prompt_index", "token_index")
+        for node in cache.subtree:
+            for name in {"activation", "final", "initial"} & node.variables.keys():
+                sizes = node.variables[name].sizes
+                dim = "pair" if node.name in SITES and SITES[node.name].space is None else "row"
+                if sizes.get(dim) != (self.offsets(True)[-1] if dim == "pair" else np.count_nonzero(self.kept)):
+                    raise sliced(dim)
 
     def node(self) -> xr.Dataset:
         per_token = {"token": self.ids, "kept": self.kept, "generated": self.generated}
         variables = {name: ("token_index", values) for name, values in per_token.items()}
-        return xr.Dataset(variables | {"length": ("prompt_index", self.lengths)})  # so that `cache.sel(prompt=)` fails
+        node = xr.Dataset(variables | {"length": ("prompt_index", self.lengths)})  # so that `cache.sel(prompt=)` fails
+        return numbered(node, row=int(np.count_nonzero(self.kept)))
 
     def of_prompt(self, prompt: int) -> np.ndarray:
         return self.ids[self.starts[prompt] : self.starts[prompt + 1]]
@@ -74,7 +91,12 @@ def readout_node(arrays: Mapping[str, Table], settings: Mapping[str, Any]) -> xr
         name: (xr.Variable if isinstance(values, np.ndarray) else tensor_variable)(_READOUT_DIMS[name], values)
         for name, values in arrays.items()
     }
-    return xr.Dataset(variables, attrs=settings)
+    return numbered(xr.Dataset(variables, attrs=settings))
+
+
+def _readout(cache: xr.DataTree) -> Any:
+    require_whole(cache["readout"])
+    return cache["readout"]
 
 
 def vocabulary_node(tokenizer_json: bytes | None = None, labels: Sequence[str] | None = None) -> xr.Dataset:
@@ -97,18 +119,18 @@ def has_token_ids(cache: xr.DataTree) -> bool:
 
 
 def vocab_size(cache: xr.DataTree) -> int:
-    return cache["readout"].sizes["vocab"]
+    return _readout(cache).sizes["vocab"]
 
 
 def readout_arrays(cache: xr.DataTree) -> dict[str, Table]:
     """What reading a state takes, which leaves out the embedding."""
-    node = cache["readout"]
-    return {str(name): _table(node, str(name)) for name in node.variables if name != "embedding"}
+    node = _readout(cache)
+    return {str(name): _table(node, str(name)) for name in node.data_vars if name != "embedding"}
 
 
 def token_matrix(cache: xr.DataTree, projection: str) -> Table:
     """The "embedding" or the "unembedding", over `[vocab, d_model]`. Tied ones are kept once."""
-    node = cache["readout"]
+    node = _readout(cache)
     if projection not in ("unembedding", "embedding"):
         raise ValueError(f"projection={projection!r} is unknown. Use 'unembedding' or 'embedding'.")
     if projection == "embedding" and not node.attrs.get("has_embedding", True):
@@ -147,6 +169,8 @@ def site_node(cache: xr.DataTree, kind: str, site: str) -> Any:
         remedy = f"Give cache_from_arrays {site!r} in {kind}=." if cache.attrs.get("from_arrays") else remedy
         raise ValueError(f"This cache has no {kind} for {site!r}: it has those of {held}. {remedy}")
     node = cache[kind].children[site]
+    require_whole(node, UNIT_AXES)
+    require_whole(cache["readout"], ["d_model"])
     if ("layer" in node.coords and "layer" not in node.dims) or any(
         node.sizes.get(k) != n for k, n in node.attrs.items()
     ):

@@ -1,9 +1,14 @@
 """What a store holds, in words."""
 
+import math
+
+import xarray as xr
+
 from entoscope.cache import layout
 from entoscope.errors import summarise
 from entoscope.memory import in_bytes
-from entoscope.store.location import Location, Store
+from entoscope.store.chunks import ChunkFormat
+from entoscope.store.location import Store
 from entoscope.store.reading import open_cache
 from entoscope.text.labels import escape
 
@@ -14,7 +19,7 @@ def describe_store(store: Store) -> str:
     kind = attrs["model_dtype"] + ", compatibility mode" * attrs["compatibility_mode"]
     facts = {
         "format": attrs["entoscope_format"],
-        "size": in_bytes(sum(Location(store).files().values())),
+        "size": in_bytes(_size(cache)),
         "model": f"{attrs['model']} ({attrs['n_layers']} layers, width {attrs['d_model']}, {kind})",
         "revision": attrs["revision"] or "unknown",
     }
@@ -39,3 +44,13 @@ def describe_store(store: Store) -> str:
     )
     facts["made with"] = ", ".join(versions)
     return "\n".join(f"{name:12}{escape(str(value))}" for name, value in facts.items())
+
+
+def _size(cache: xr.DataTree) -> int:
+    """Worked out, since a web server cannot list files, and a bucket is slow to."""
+    total, chunk_format = 0, ChunkFormat(cache.attrs)
+    for variable in (variable for node in cache.subtree for variable in node.data_vars.variables.values()):
+        chunks = variable.encoding["chunks"]
+        count = math.prod(math.ceil(size / step) for size, step in zip(variable.shape, chunks, strict=True))
+        total += count * chunk_format.file_size(chunks, variable.dtype)
+    return total

@@ -9,7 +9,7 @@ import entoscope as es
 
 def info(
     store: Annotated[str, Argument(help="A zarr path or URL.")],
-    verify: Annotated[bool, Option("--verify", help="Also check every chunk against its checksum.")] = False,
+    verify: Annotated[bool, Option("--verify", help="Also check every chunk for damage.")] = False,
 ) -> None:
     """Say what a store holds."""
     from entoscope.cache.summary import describe_store

@@ -1,13 +1,16 @@
 """What marks a tree as a cache, in memory or stored, and says what made it."""
 
 import functools
+from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import xarray as xr
 
-FORMAT = 1
-NODES = ("activations", "readout", "states", "sublayers", "tokens", "vocabulary", "weights")
+FORMAT = 2
+_NODES_OF_FORMAT_1 = ("activations", "readout", "states", "sublayers", "tokens", "vocabulary", "weights")
+# What a recording may write. A finished store lists its own in `store_nodes`, so a name added here changes none.
+NODES = (*_NODES_OF_FORMAT_1,)
 
 
 def require_cache(cache: Any) -> None:
@@ -15,8 +18,11 @@ def require_cache(cache: Any) -> None:
         raise ValueError(f"A {type(cache).__name__} was given as the cache. Pass the result of record or open_cache.")
 
 
-def is_ours(path: str) -> bool:
-    return path.partition("/")[0] in NODES
+def is_ours(path: str, root: Mapping[str, Any]) -> bool:
+    """Whether `path` is in a node that entoscope wrote to the store of this root document, and not one of a user's."""
+    attrs = root["attributes"]
+    nodes = _NODES_OF_FORMAT_1 if attrs["entoscope_format"] == 1 else attrs.get("store_nodes", NODES)
+    return path.partition("/")[0] in nodes
 
 
 @functools.cache

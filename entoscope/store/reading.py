@@ -9,8 +9,10 @@ from typing import Any
 
 import xarray as xr
 
+from entoscope.hashing import digest
 from entoscope.store.format import is_ours, require_cache
-from entoscope.store.location import ROOT, Location, Store, StoreError, root_checksum
+from entoscope.store.location import ROOT, Location, Store, StoreError, is_finished, root_checksum
+from entoscope.store.numbering import numbered_tree, require_whole
 
 Chunks = int | str | Mapping[str, Any] | None
 
@@ -26,7 +28,7 @@ def open_cache(store: Store, *, chunks: Chunks = None) -> xr.DataTree:
     """
     location = Location(store)
     cache = _open(location)
-    cache.attrs |= {"opened_from": location.url, "opened_as": uuid.uuid4().hex}
+    cache.attrs |= {"opened_from": location.url, "opened_as": uuid.uuid4().hex, "opened_layers": _layers(cache)}
     if chunks is None:
         return cache
     known = ("prompt", "layer", "position", "head", "neuron", "key_position", "d_model")
@@ -54,7 +56,7 @@ def _open(location: Location, store_id: str | None = None) -> xr.DataTree:
             )
         raise FileNotFoundError(f"There is no store at {location.name!r}. Check the path, or record one there.")
     attrs = root["attributes"]
-    if "store_checksum" not in attrs:
+    if not is_finished(root):
         raise StoreError(
             f"Store {location.name!r} is unfinished: it is still being written, or its writer was interrupted. "
             "Make the same call again to finish it."
@@ -63,18 +65,21 @@ def _open(location: Location, store_id: str | None = None) -> xr.DataTree:
         raise location.damaged(f"its {ROOT} was altered, and fails its checksum")
     if store_id not in (None, attrs["store_id"]):
         raise replaced(location)
-    guarded: Any = GuardedStore(location.zarr_store(read_only=True), location, attrs["store_id"])
-    cache = xr.open_datatree(guarded, engine="zarr", zarr_format=3, consolidated=True, decode_cf=False)
-    foreign = [name for name in cache.children if not is_ours(name)]
-    return cache.drop_nodes(foreign) if foreign else cache
+    guarded: Any = GuardedStore(location.zarr_store(read_only=True), location, root)
+    nodes = xr.open_groups(guarded, engine="zarr", zarr_format=3, consolidated=True, decode_cf=False)
+    return numbered_tree({path: node for path, node in nodes.items() if path == "/" or is_ours(path[1:], root)})
 
 
 @functools.lru_cache(maxsize=2)
 def _reopen(url: str, store_id: str, opened_as: str) -> xr.DataTree:
     """One lazy cache in each process for each `open_cache` call, so that its weights are read once."""
     cache = _open(Location(url), store_id)
-    cache.attrs |= {"opened_from": url, "opened_as": opened_as}
+    cache.attrs |= {"opened_from": url, "opened_as": opened_as, "opened_layers": _layers(cache)}
     return cache
+
+
+def _layers(cache: xr.DataTree) -> str:
+    return digest(repr([node.variables["layer"].values.tolist() for node in cache.subtree if "layer" in node.coords]))
 
 
 def _address(cache: xr.DataTree) -> tuple[str, str, str]:
@@ -88,7 +93,11 @@ def _is_chunked(cache: xr.DataTree) -> bool:
 def plain(cache: xr.DataTree) -> xr.DataTree:
     """`cache` without dask, to read from directly."""
     require_cache(cache)
-    return CacheHandle(cache).reopened() if _is_chunked(cache) else cache
+    if not _is_chunked(cache):
+        return cache
+    for node in cache.subtree:  # the store itself is read, which would pass over a slice
+        require_whole(node)
+    return CacheHandle(cache).reopened()
 
 
 class CacheHandle:
@@ -110,7 +119,9 @@ class CacheHandle:
             return _reopen(*self._address or ())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | ({"_cache": None} if self.is_stored else {})
+        # After `cache.sel(layer=...)`, a layer's place in the cache is no longer its place in the store.
+        as_stored = self._cache is None or self._cache.attrs.get("opened_layers") == _layers(self._cache)
+        return vars(self) | ({"_cache": None} if self.is_stored and as_stored else {})
 
     def __deepcopy__(self, memo: Any) -> "CacheHandle":
         return self

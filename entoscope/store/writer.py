@@ -1,32 +1,33 @@
 """Writing arrays into a claimed store. Only whole chunks are written, so what is there is never changed."""
 
 import itertools
+import json
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from entoscope.store.location import Location, root_checksum
+from entoscope.store.chunks import ChunkFormat, unsharded
+from entoscope.store.location import ROOT, Location, StoreError, is_finished, root_checksum
+from entoscope.store.numbering import numbered_axes
 
 _ROW_CHUNK_BYTES, _MOST_ROWS = 2**20, 256  # small, so that one prompt's share is read with little else
 _OTHER_CHUNK_BYTES = 2**23
-_CHECKSUM_BYTES = 4
 
 
 class ArrayWriter:
     """An array that is filled in order along its first axis after `layer`."""
 
-    def __init__(self, array: Any, dims: tuple[Any, ...], files: Mapping[str, int]) -> None:
+    def __init__(self, array: Any, dims: tuple[Any, ...], files: Mapping[str, int], file_size: int) -> None:
         self._array, self.axis = array, _long_axis(dims)
         self.length, self.step = array.shape[self.axis], array.chunks[self.axis]
-        self.written = self._first_missing(files)
+        self.written = self._first_missing(files, file_size)
         self._pending: np.ndarray | None = None
 
-    def _first_missing(self, files: Mapping[str, int]) -> int:
-        size = math.prod(self._array.chunks) * self._array.dtype.itemsize + _CHECKSUM_BYTES
+    def _first_missing(self, files: Mapping[str, int], size: int) -> int:
         for index in range(self._array.cdata_shape[self.axis]):
             grid: list[Any] = [range(count) for count in self._array.cdata_shape]
             grid[self.axis] = [index]
@@ -62,35 +63,76 @@ class ArrayWriter:
 
 
 class StoreWriter:
-    def __init__(self, location: Location, name: str) -> None:
+    """Zarr's ways of creating a node assume one writer. So its documents are made in memory, and then copied in."""
+
+    def __init__(self, location: Location, name: str, claim_afresh: Callable[[], object] | None = None) -> None:
+        """`claim_afresh` empties the store, and is given where the caller has allowed that."""
+        self.name, self._location, self._claim_afresh = name, location, claim_afresh
+        self._begin()
+
+    def _begin(self) -> None:
         import zarr
 
-        self.name, self._location, self._files = name, location, location.files()
-        self._store = location.zarr_store(read_only=False)
-        self._root = zarr.open_group(self._store, mode="r+", zarr_format=3, use_consolidated=False)
+        from entoscope.store.guard import GuardedStore
+
+        self._root, self._files = self._location.read_root() or {}, self._location.files()
+        self._format = ChunkFormat(self._root["attributes"])
+        self._store = GuardedStore(self._location.zarr_store(read_only=False), self._location, self._root, self._files)
+        self._documents: dict[str, Any] = {}
+        self._outline = zarr.create_group(zarr.storage.MemoryStore(self._documents), zarr_format=3)
+        self._nodes: dict[str, xr.Dataset] = {}
+
+    def start_again(self) -> bool:
+        """If allowed, drop what an earlier run left, and keep only what `write_nodes` was given."""
+        if self._claim_afresh is None:
+            return False
+        self._claim_afresh()
+        nodes, self._claim_afresh = self._nodes, None
+        self._begin()
+        self.write_nodes(nodes)
+        return True
 
     def array(self, path: str, dims: tuple[Any, ...], shape: tuple[int, ...], dtype: np.dtype) -> ArrayWriter:
-        """Create an array, or take up the one that an interrupted run began."""
+        """Create an array, or take up the one that an interrupted run or another writer began."""
+        import zarr
         from zarr.codecs import Crc32cCodec
 
-        array = self._root.require_array(
-            path,
-            shape=tuple(map(int, shape)),
-            dtype=dtype,
-            chunks=_chunk_shape(dims, shape, dtype.itemsize),
-            compressors=[Crc32cCodec()],
-            dimension_names=dims,
-        )
-        return ArrayWriter(array.with_config({"write_empty_chunks": True}), dims, self._files)
+        def describe(chunks: tuple[int, ...]) -> str:
+            self._outline.create_array(
+                path,
+                shape=tuple(map(int, shape)),
+                dtype=dtype,
+                chunks=chunks,
+                shards=chunks if self._format.is_stamped else None,
+                compressors=[Crc32cCodec()],
+                dimension_names=dims,
+                overwrite=True,
+            )
+            return self._documents[key].to_bytes().decode()
+
+        key = f"{path}/{ROOT}"
+        ours = describe(_chunk_shape(dims, shape, dtype.itemsize))
+        if not self._files.get(key):
+            self._location.write(key, ours, exclusive=True)
+        try:  # the first writer's chunks may be of another shape
+            held = json.loads(self._location.fs.cat_file(f"{self._location.path}/{key}"))
+            chunks = tuple(held["chunk_grid"]["configuration"]["chunk_shape"])
+            ours = json.loads(describe(chunks))
+            if any(held[field] != ours[field] for field in ("shape", "data_type", "codecs")):
+                raise ValueError(held)
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._location.damaged(f"its {key} was altered", "Delete the store, and record it again.") from error
+        place = zarr.storage.StorePath(self._store, path)
+        array: Any = zarr.Array(zarr.AsyncArray(unsharded(ours), place, {"write_empty_chunks": True}))  # type: ignore[call-overload]
+        return ArrayWriter(array, dims, self._files, self._format.file_size(chunks, dtype))
 
     def write_nodes(self, nodes: Mapping[str, xr.Dataset]) -> None:
         """Copy datasets in, a piece at a time, so that they may be lazy and larger than memory."""
+        self._nodes |= nodes
         for path, node in nodes.items():
             if path := path.strip("/"):
-                group = self._root.require_group(path)
-                if node.attrs:
-                    group.update_attributes(node.attrs)
-            for name, variable in node.variables.items():
+                self._outline.require_group(path).update_attributes(node.attrs)
+            for name, variable in node.drop_vars(numbered_axes(node)).variables.items():
                 if variable.dtype.kind not in "biuf" or not variable.ndim or not variable.size:
                     raise ValueError(f"{path}/{name} is not an array of numbers, so a store cannot hold it. Drop it.")
                 writer = self.array(f"{path}/{name}".lstrip("/"), variable.dims, variable.shape, variable.dtype)
@@ -102,10 +144,20 @@ class StoreWriter:
         """List every array in the root document, and seal that with a checksum."""
         import zarr
 
+        root = self._location.read_root()
+        if root is None or root["attributes"]["store_id"] != self._format.store_id:
+            raise StoreError(f"Store {self.name!r} was replaced or removed while it was written. Make the call again.")
+        if is_finished(root):  # by another writer of the same recording
+            return
+        for path, node in self._outline.members(max_depth=None):
+            if isinstance(node, zarr.Group):
+                self._location.write(f"{path}/{ROOT}", self._documents[f"{path}/{ROOT}"].to_bytes().decode())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Consolidated metadata")
-            zarr.consolidate_metadata(self._store, zarr_format=3)
-        root = self._location.read_root() or {}
+            zarr.consolidate_metadata(self._outline.store, zarr_format=3)
+        root["consolidated_metadata"] = json.loads(self._documents[ROOT].to_bytes())["consolidated_metadata"]
+        if self._format.is_stamped:
+            root["attributes"]["store_nodes"] = sorted(self._outline.keys())
         root["attributes"]["store_checksum"] = root_checksum(root)
         self._location.write_root(root)
 

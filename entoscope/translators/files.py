@@ -56,7 +56,10 @@ def save_translators(translators: xr.Dataset, folder: str | os.PathLike[str]) ->
     }
     with replacing(folder / "params.pt", folder / "config.json") as (params, settings):
         with params.open("wb") as file:
-            torch.save(tensors, file)
+            try:
+                torch.save(tensors, file)
+            except RuntimeError as error:  # after a failed write, torch fails again as it closes its archive
+                raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
         settings.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 

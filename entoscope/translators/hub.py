@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from entoscope.errors import first_line
+from entoscope.files import cause_of
 
 SPACE = "AlignmentResearch/tuned-lens"
 FIT = "Fit your own with `entoscope fit corpus.txt translators/ --model MODEL`, or fit_translators."
@@ -20,7 +21,8 @@ def hub_id(name: str) -> str:
 
 
 def download(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.utils import httpx
 
     for file in ("config.json", "params.pt"):
         where: dict[str, Any] = {"repo_id": SPACE, "filename": f"lens/{hub_id(name)}/{file}", "repo_type": "space"}
@@ -31,9 +33,12 @@ def download(name: str) -> Path:
             raise ValueError(
                 f"No translators are published for {name!r}, and no folder has that name. {FIT}"
             ) from error
-        except (OSError, errors.HfHubHTTPError) as error:
+        except (OSError, httpx.HTTPError, errors.XetDownloadError, RuntimeError) as error:  # the last is hf_xet's
+            cause = f"{first_line(error)} Try again."
+            if isinstance(error, OSError) and error.filename:
+                cause = f"the hub's cache {constants.HF_HUB_CACHE} cannot be written: {cause_of(error)} Set HF_HOME."
             raise ValueError(
                 f"No folder is named {name!r}, and translators for it could not be fetched from the space {SPACE}: "
-                f"{first_line(error)} {FIT}"
+                f"{cause} {FIT}"
             ) from error
     return Path(path).parent

@@ -7,6 +7,7 @@ import xarray as xr
 
 import entoscope as es
 from entoscope.cache.layout import token_matrix
+from entoscope.store.numbering import numbered_axes
 from tests import tiny
 from tests.conftest import GPT2_SITES, TEXTS
 
@@ -18,7 +19,8 @@ def contents(path):
 def assert_same_cache(actual, expected, **tolerance):
     assert {node.path for node in actual.subtree} == {node.path for node in expected.subtree}
     for node in expected.subtree:
-        xr.testing.assert_allclose(actual[node.path].to_dataset(), node.to_dataset(), **tolerance)
+        pair = (each.to_dataset().drop_vars(numbered_axes(each)) for each in (actual[node.path], node))
+        xr.testing.assert_allclose(*pair, **tolerance)
         assert node.attrs.items() <= actual[node.path].attrs.items()
 
 

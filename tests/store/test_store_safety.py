@@ -7,82 +7,22 @@ import os
 import random
 import signal
 import time
-import uuid
 from pathlib import Path
 
 import fsspec
 import numpy as np
 import pytest
 import xarray as xr
-from moto.server import ThreadedMotoServer
 from zarr.storage import LocalStore
 
 import entoscope as es
+from entoscope import memory
 from entoscope.cli import main
-from entoscope.recording import capture, record, streaming
-from entoscope.store import writer
+from entoscope.recording import record, streaming
 from tests import tiny
 from tests.oracle import assert_close
+from tests.store.recordings import PROMPTS, interrupt, make, shrink
 from tests.store.test_store import assert_same_cache, contents
-
-PROMPTS = tiny.prompts(*random.Random(0).choices(range(1, 40), k=40))
-SITES = ["resid.post", "attn.pattern", "embed"]
-
-
-def shrink(patch):
-    patch.setattr(streaming, "WINDOW_TOKENS", {"cpu": 100})
-    patch.setattr(writer, "_MOST_ROWS", 64)
-    patch.setattr(writer, "_ROW_CHUNK_BYTES", 20_000)
-
-
-@pytest.fixture(autouse=True)
-def small_windows_and_chunks(monkeypatch):
-    shrink(monkeypatch)
-
-
-def make(store=None, **options):
-    return es.record(**{"model": tiny.shared(), "prompts": iter(PROMPTS), "sites": SITES, "store": store} | options)
-
-
-@pytest.fixture(scope="module")
-def whole():
-    return make()
-
-
-@pytest.fixture
-def tokens_run(monkeypatch):
-    counts, run = [], es.Model.run
-    monkeypatch.setattr(es.Model, "run", lambda m, b, *a, **k: counts.append(b.tokens.numel()) or run(m, b, *a, **k))
-    return counts
-
-
-@pytest.fixture(scope="module")
-def bucket():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    settings = {"endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}", "key": "test", "secret": "test"}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(fsspec.config.conf, "s3", settings | {"client_kwargs": {"region_name": "eu-west-1"}})
-        fsspec.filesystem("s3").mkdir("runs")
-        yield "s3://runs"
-    server.stop()
-
-
-@pytest.fixture(params=["disk", "s3"])
-def store(request, tmp_path):
-    return f"{request.getfixturevalue('bucket') if request.param == 's3' else tmp_path}/{uuid.uuid4().hex}.zarr"
-
-
-def interrupt(patch, after, error=KeyboardInterrupt):
-    """Stop the recording as it begins a window, after `after` of them."""
-    calls, record_window = iter(range(after)), capture.Recorder.record
-
-    def stopping(*arguments, **options):
-        if next(calls, None) is None:
-            raise error
-        return record_window(*arguments, **options)
-
-    patch.setattr(capture.Recorder, "record", stopping)
 
 
 def test_an_interrupted_recording_resumes_and_a_finished_one_repeats_one_prompt(store, whole, monkeypatch, tokens_run):
@@ -256,7 +196,8 @@ def test_verify_finds_the_loss_of_any_chunk(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"entoscope_format": 1', '"entoscope_format": 2', "Upgrade entoscope"),
+        ('"entoscope_format": 2', '"entoscope_format": 3', "Upgrade entoscope"),
+        ('"entoscope_format": 2', '"entoscope_format": 1', "altered"),
         ('"logit_scale": 1.0', '"logit_scale": 2.0', "altered"),
         ("{", "", "not valid JSON"),
     ],
@@ -300,7 +241,7 @@ def test_one_layer_or_prompt_reads_only_its_share(tmp_path, monkeypatch):
 
 
 def test_a_recording_that_cannot_fit_in_memory_is_refused_before_it_starts(monkeypatch, tokens_run):
-    monkeypatch.setattr(record, "available_memory", lambda: 1000)
+    monkeypatch.setattr(memory, "available_memory", lambda: 1000)
     with pytest.raises(MemoryError, match=r"needs 1\.\d+ MB.*store="):
         make()
     assert not tokens_run

@@ -1,0 +1,46 @@
+"""Noticing `cache.isel(...)`. A cache's axes are read by place, so a slice or another order would be misread.
+
+Each such axis gets the coordinate 0, 1, 2, ..., which takes no memory, is never stored, and is sliced with the rest.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+TOKEN_AXES = ("prompt_index", "token_index", "row", "pair")
+UNIT_AXES = ("head", "neuron")
+READOUT_AXES = ("vocab", "d_model")
+
+_SIZE = "whole_size"
+
+
+def numbered(node: xr.Dataset, **more: int) -> xr.Dataset:
+    """`node` with numbers on those axes, and on `more` of these sizes."""
+    axes = READOUT_AXES if "unembedding" in node else TOKEN_AXES + UNIT_AXES
+    sizes = {dim: node.sizes[dim] for dim in axes if dim in node.sizes and dim not in node.coords} | more
+    return node.assign_coords({dim: xr.Variable(dim, pd.RangeIndex(n), {_SIZE: n}) for dim, n in sizes.items()})
+
+
+def numbered_tree(nodes: dict[str, xr.Dataset]) -> xr.DataTree:
+    return xr.DataTree.from_dict({path: numbered(node) for path, node in nodes.items()})
+
+
+def numbered_axes(node: Any) -> list[str]:
+    return [str(name) for name, variable in node.variables.items() if _SIZE in variable.attrs]
+
+
+def require_whole(node: Any, axes: Collection[str] = TOKEN_AXES + UNIT_AXES + READOUT_AXES) -> None:
+    for dim in numbered_axes(node):
+        numbers = node.variables[dim]
+        if dim in axes and not (numbers.ndim and numbers.to_index().equals(pd.RangeIndex(numbers.attrs[_SIZE]))):
+            raise sliced(dim)
+
+
+def sliced(*dims: str) -> ValueError:
+    names = " or ".join(map(repr, dims))
+    return ValueError(
+        f"The dimension {names} was sliced inside the cache, which parts its values from their labels. Keep the cache "
+        "whole, and select from it, as in activations(cache, site, prompt=[1])."
+    )
