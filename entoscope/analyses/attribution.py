@@ -18,7 +18,7 @@ from entoscope.kernels.attribution import dot, neuron_shares, through_norm
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.norms import build_norm
 from entoscope.kernels.readout import MASKED
-from entoscope.lenses.targets import Targets, as_list, row_tokens
+from entoscope.lenses.targets import Targets, in_prompt_order, row_tokens
 from entoscope.memory import require_memory
 from entoscope.sites import SITES, Site
 from entoscope.store.reading import plain
@@ -102,7 +102,7 @@ def _mlp_site(cache: xr.DataTree, neurons: bool) -> str:
 
 def _token_for_each(given: Targets, cells: xr.DataArray, cache: xr.DataTree, name: str) -> xr.Variable:
     if not (isinstance(given, xr.DataArray) and given.ndim):
-        items = as_list(given)
+        items = in_prompt_order(given, name)
         for item in items:  # an error here names the token as it was given
             layout.vocabulary_of(cache).token_id(item, layout.vocab_size(cache))
         one = np.ndim(np.asarray(given)) == 0

@@ -18,6 +18,7 @@ from entoscope.kernels.devices import as_array, plain_arithmetic, to_tensor
 from entoscope.kernels.readout import build_readout
 from entoscope.sites import SITES, Site, find_site, require_readable
 from entoscope.store.format import FORMAT, library_versions
+from entoscope.store.numbering import numbered_tree
 from entoscope.text.prompts import as_ids, split_prompts
 
 _CHECKED_AT_ONCE = 128  # rows of logits
@@ -98,7 +99,7 @@ def cache_from_arrays(
     depth = max((int(node["layer"].max()) + 1 for node in nodes.values() if "layer" in node.coords), default=1)
     attrs["n_layers"] = depth if n_layers is None else require_count("n_layers", n_layers, depth)
     attrs["n_heads"] = max(node.sizes.get("head", 1) for node in nodes.values())
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **nodes})
+    return numbered_tree({"/": xr.Dataset(attrs=attrs), **nodes})
 
 
 def _copy(values: Any, name: str = "", shape: tuple[int, ...] | None = None) -> np.ndarray:

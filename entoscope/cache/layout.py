@@ -14,7 +14,7 @@ from entoscope.cache.selectors import locate
 from entoscope.cache.tensors import tensor_variable, tensors_of
 from entoscope.errors import argument
 from entoscope.sites import SITES, Site
-from entoscope.store.numbering import TOKEN_AXES, UNIT_AXES, numbered, require_whole, sliced
+from entoscope.store.numbering import TOKEN_AXES, UNIT_AXES, require_whole, sliced
 from entoscope.text.labels import Vocabulary, vocabulary_from_json
 
 Table = Any  # a read-only array, or a model's own tensor in its own dtype; `to_tensor` takes both
@@ -59,8 +59,7 @@ class Tokens:
     def node(self) -> xr.Dataset:
         per_token = {"token": self.ids, "kept": self.kept, "generated": self.generated}
         variables = {name: ("token_index", values) for name, values in per_token.items()}
-        node = xr.Dataset(variables | {"length": ("prompt_index", self.lengths)})  # so that `cache.sel(prompt=)` fails
-        return numbered(node, row=int(np.count_nonzero(self.kept)))
+        return xr.Dataset(variables | {"length": ("prompt_index", self.lengths)})  # so that `cache.sel(prompt=)` fails
 
     def of_prompt(self, prompt: int) -> np.ndarray:
         return self.ids[self.starts[prompt] : self.starts[prompt + 1]]
@@ -91,7 +90,7 @@ def readout_node(arrays: Mapping[str, Table], settings: Mapping[str, Any]) -> xr
         name: (xr.Variable if isinstance(values, np.ndarray) else tensor_variable)(_READOUT_DIMS[name], values)
         for name, values in arrays.items()
     }
-    return numbered(xr.Dataset(variables, attrs=settings))
+    return xr.Dataset(variables, attrs=settings)
 
 
 def _readout(cache: xr.DataTree) -> Any:

@@ -140,6 +140,7 @@ def _refusal(site: Site, unit: str, *, has_source: bool) -> str:
     cause = (
         f"This array's values at {unit} are not those that this cache recorded for {site.name!r}, or their plain mean"
     )
+    cause += " (a mean must take in every recorded prompt or position, and those dimensions must keep their names)"
     if not has_source:
         cause = f"This cache has no activations of {site.name!r} to compare this array with (its own cache would)"
     linear = (

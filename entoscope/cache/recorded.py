@@ -89,7 +89,7 @@ class Recorded:
         place = np.unravel_index(np.abs(np.nan_to_num(values)).argmax(), values.shape)
         unit = tuple(np.broadcast_to(each, values.shape)[place] for each in units.values())
         for rows, held in self._pieces(layer, np.arange(self._offsets[-1])):
-            yield from rows[held[(slice(None), *unit)] == values[place]][:64].tolist()
+            yield from rows[np.moveaxis(held, 0, -1)[unit] == values[place]][:64].tolist()
 
     def _pieces(self, layer: int, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         step = max(_NUMBERS_AT_ONCE // self.width, 1)

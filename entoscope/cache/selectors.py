@@ -89,7 +89,7 @@ def prompt_places(values: xr.DataArray, prompts: xr.DataArray, name: str, n_prom
     if are_indices and prompts.values.max() < count and (prompts.values != in_order).any():
         raise ValueError(
             f"{name} has no prompt labels, and the prompts are in the order {summarise(prompts.values)}, so its own "
-            "order could be theirs or the cache's. Give it a prompt coordinate."
+            "order could be theirs or the cache's. Give a DataArray with a prompt coordinate."
         )
     return in_order
 

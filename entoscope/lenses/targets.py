@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from entoscope.cache import layout, selectors
@@ -35,6 +36,16 @@ def as_list(tokens: Any) -> list[Any]:
     return list(tokens) if isinstance(tokens, _LISTS) else [tokens]
 
 
+def in_prompt_order(tokens: Any, name: str) -> list[Any]:
+    """A list with an entry for each prompt."""
+    if isinstance(tokens, pd.Series) and not tokens.index.is_monotonic_increasing:
+        raise ValueError(
+            f"{name} is a Series whose index is out of order, so it could be meant by index or by place. Pass "
+            "list(series) for its order, or sort_index() first."
+        )
+    return as_list(tokens)
+
+
 def is_per_row(tokens: Any) -> bool:
     """Whether a set of tokens is one for each prompt or position."""
     if isinstance(tokens, xr.DataArray):
@@ -56,7 +67,7 @@ def row_sets(sets: Mapping[str, Any], x: xr.DataArray, cache: xr.DataTree) -> tu
             choices.append(xr.Variable((), 0))
             continue
         if not isinstance(tokens, xr.DataArray):
-            lists = list(map(as_list, as_list(tokens)))
+            lists = list(map(as_list, in_prompt_order(tokens, name)))
             padded = [each + [-1] * (max(map(len, lists)) - len(each)) for each in lists]
             tokens = xr.DataArray(np.array(padded, dtype=object), dims=("prompt", "member"))
         others = [dim for dim in tokens.dims if dim not in _ROW_DIMS]

@@ -27,6 +27,7 @@ from entoscope.recording.streaming import stream
 from entoscope.sites import SITES, Site, find_site
 from entoscope.store.format import library_versions
 from entoscope.store.location import Location, Store
+from entoscope.store.numbering import numbered_tree
 from entoscope.store.reading import open_cache
 from entoscope.store.transaction import check_destination, write_store
 
@@ -144,7 +145,7 @@ def _in_memory(nodes: dict[str, xr.Dataset], recorder: Recorder | None, bar: tqd
             path, _, name = capture.path.rpartition("/")
             arrays[capture.path].flags.writeable = False
             nodes.setdefault(path, xr.Dataset())[name] = capture.dims, arrays[capture.path]
-    return xr.DataTree.from_dict(nodes)
+    return numbered_tree(nodes)
 
 
 def _checked_dtype(dtype: Any) -> str:

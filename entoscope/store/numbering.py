@@ -16,10 +16,9 @@ READOUT_AXES = ("vocab", "d_model")
 _SIZE = "whole_size"
 
 
-def numbered(node: xr.Dataset, **more: int) -> xr.Dataset:
-    """`node` with numbers on those axes, and on `more` of these sizes."""
+def numbered(node: xr.Dataset) -> xr.Dataset:
     axes = READOUT_AXES if "unembedding" in node else TOKEN_AXES + UNIT_AXES
-    sizes = {dim: node.sizes[dim] for dim in axes if dim in node.sizes and dim not in node.coords} | more
+    sizes = {dim: node.sizes[dim] for dim in axes if dim in node.sizes and dim not in node.coords}
     return node.assign_coords({dim: xr.Variable(dim, pd.RangeIndex(n), {_SIZE: n}) for dim, n in sizes.items()})
 
 

@@ -32,7 +32,7 @@ def choose_column(names: Sequence[Any], column: str | None, where: str) -> int:
     option = argument("column", function="read_prompts's column")
     raise ValueError(
         f"{where} has {'more than one' if found else 'no'} column named {wanted}. Its columns are "
-        f"{summarise(names)}. Choose one with {option}, or give the prompts a column of their own named 'text'."
+        f"{summarise(names)}. Choose one with {option}, or give the prompts a column under the header 'text'."
     )
 
 
@@ -73,6 +73,7 @@ def cell_prompt(value: Any, name: Any, where: str) -> Any:
             return [{key: x for key, x in item.items() if x is not None or key == "content"} for item in items]
     if is_missing(value):
         raise ValueError(f"{where} has no prompt. Fill it in, or leave it out.")
-    raise ValueError(
-        f"{where} holds {repr(value)[:60]}, which is not a prompt. Give a string, a chat or a list of token ids."
-    )
+    remedy = "Give a string, a chat or a list of token ids"
+    if isinstance(items, Mapping | list):
+        remedy += "; and a table as a record for each prompt, as pandas writes with orient='records'"
+    raise ValueError(f"{where} holds {repr(value)[:60]}, which is not a prompt. {remedy}.")

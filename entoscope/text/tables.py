@@ -49,6 +49,8 @@ def table_cells(source: Any, column: str | None) -> Iterator[Cell] | None:
     if isinstance(source, pa.Array | pa.ChunkedArray):
         refuse_column(column, where)
         return _cells((value.as_py() for value in source), None, table)
+    if isinstance(source, pd.Series) and matching_columns(source.index.unique(), column) and source.index.is_unique:
+        return table_cells(source.to_frame().T, column)  # a row of a table
     is_series = hasattr(source, "__arrow_c_stream__") and not isinstance(source, xr.DataArray)  # as Polars's is
     if is_series or isinstance(source, pd.Series | pd.Index) or _is_of_datasets(source, "Column", "IterableColumn"):
         refuse_column(column, where)

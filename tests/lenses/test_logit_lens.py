@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -205,3 +206,9 @@ def test_a_token_set_for_each_prompt(monkeypatch):
                 assert_close(found.sel(prompt=i, token_set=name), expected[name], 1e-6)
     with pytest.raises(ValueError, match="Token set 'a' has 2 values for 3 prompts"):
         es.logit_lens(x, cache, token_sets={"a": [[1], [2]]})
+
+
+def test_a_reordered_series_of_sets_is_refused(cache):
+    sets = pd.Series([[1, 2], [3], [4]]).iloc[[2, 0, 1]]
+    with pytest.raises(ValueError, match="Series whose index is out of order"):
+        es.logit_lens(es.activations(cache, "resid.post"), cache, token_sets={"a": sets})

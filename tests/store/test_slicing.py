@@ -43,7 +43,7 @@ def test_a_sliced_stored_cache_is_refused(stored, tmp_path, dim, how):
 
 
 @pytest.mark.parametrize("how", CUTS)
-@pytest.mark.parametrize("dim", ["prompt_index", "token_index", "row", "vocab", "d_model"])
+@pytest.mark.parametrize("dim", ["prompt_index", "token_index", "row", "pair", "head", "vocab", "d_model"])
 def test_a_sliced_cache_in_memory_is_refused(cache, dim, how):
     with pytest.raises(ValueError, match=f"'{dim}' was sliced inside the cache"):
         read(cut(cache, dim, how))

@@ -138,3 +138,9 @@ def test_a_faulty_file_names_its_fault(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message) as error:
         read(tmp_path / name, content)
     assert name in str(error.value)
+
+
+def test_a_row_of_a_table_is_one_record():
+    table = pd.DataFrame({"id": ["q1"], "Text": ["Hi"], "label": ["yes"]})
+    assert list(es.read_prompts(table.iloc[0])) == ["Hi"]
+    assert list(es.read_prompts(table.iloc[0], "label")) == ["yes"]
