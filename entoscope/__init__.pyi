@@ -20,6 +20,9 @@ from .configs.values import ModelAxis as ModelAxis
 from .configs.values import ModelLayerLocation as ModelLayerLocation
 from .fitting.evaluation import evaluate_lenses as evaluate_lenses
 from .fitting.fit import fit_translators as fit_translators
+from .interventions.generating import generate as generate
+from .interventions.patching import patch as patch
+from .interventions.placing import place as place
 from .lenses.lenses import logit_lens as logit_lens
 from .lenses.lenses import parameter_lens as parameter_lens
 from .lenses.lenses import tuned_lens as tuned_lens

@@ -41,6 +41,9 @@ class Site(NamedTuple):
     attributed: bool = False  # can be a part in `attribute`, so a cache keeps what that needs with it
     identity: Identity | None = None
     needs: tuple[Trait, ...] = ()
+    # An edit is checked by this: once it and its partners are overwritten, they alone decide a later site.
+    partners: tuple[str, ...] = ()
+    decides: tuple[str, int] | None = None  # and how many layers on; by default its sublayer's output
 
     @property
     def weights_needed(self) -> list[str]:
@@ -53,6 +56,11 @@ class Site(NamedTuple):
         return self.through == self.name
 
     @property
+    def places(self) -> tuple[str, ...]:
+        """The axes that say where in a run a number lies."""
+        return ("layer",) * self.layered + ("position", *self.axes)
+
+    @property
     def checked_with(self) -> list[str]:
         """The sites that take part in its check, itself first."""
         others = (*self.identity.inputs, *self.identity.outputs) if self.identity else ()
@@ -60,6 +68,8 @@ class Site(NamedTuple):
 
 
 _HEADS = ("head", "neuron")
+_QKV = ("attn.q", "attn.k", "attn.v")
+_BLOCK_END = ("resid.post", 0)
 _STREAM = Identity("sum", ("resid.pre", "attn.out", "mlp.out"), ("resid.post",))
 _MIDDLE = Identity("sum", ("resid.pre", "attn.out"), ("resid.mid",))
 
@@ -95,21 +105,31 @@ SITES = {
             layered=False,
             attributed=True,
             needs=("wide embedding",),
+            decides=("resid.pre", 0),
         ),
-        Site("resid.pre", "RESIDUAL_PRE", tuned="state", state_offset=0),
-        Site("resid.mid", "RESIDUAL_MID", tuned="state", identity=_MIDDLE, needs=("sequential", "summed")),
-        Site("resid.post", "RESIDUAL_POST", tuned="state"),
+        Site("resid.pre", "RESIDUAL_PRE", tuned="state", state_offset=0, decides=_BLOCK_END),
+        Site(
+            "resid.mid",
+            "RESIDUAL_MID",
+            tuned="state",
+            identity=_MIDDLE,
+            needs=("sequential", "summed"),
+            decides=_BLOCK_END,
+        ),
+        Site("resid.post", "RESIDUAL_POST", tuned="state", decides=("resid.pre", 1)),
         Site("attn.in", "ATTENTION_IN", "attn"),
-        _weighted("attn.q", "ATTENTION_Q", "W_Q", "attn.k", "match"),
-        _weighted("attn.k", "ATTENTION_K", "W_K", "attn.q", "match")._replace(shared_heads=True),
-        _weighted("attn.v", "ATTENTION_V", "W_V", "attn.z")._replace(shared_heads=True),
-        Site("attn.pattern", "ATTENTION_PATTERN", "attn", ("head", "key_position"), None),
+        _weighted("attn.q", "ATTENTION_Q", "W_Q", "attn.k", "match")._replace(partners=_QKV),
+        _weighted("attn.k", "ATTENTION_K", "W_K", "attn.q", "match")._replace(shared_heads=True, partners=_QKV),
+        _weighted("attn.v", "ATTENTION_V", "W_V", "attn.z")._replace(shared_heads=True, partners=_QKV),
+        Site("attn.pattern", "ATTENTION_PATTERN", "attn", ("head", "key_position"), None, partners=("attn.v",)),
         _weighted("attn.z", "ATTENTION_Z", "W_O", "attn.z"),
         Site("attn.out_pre_norm", "ATTENTION_OUT_PRE_NORM", "attn", scaled=True),
         Site("attn.out", "ATTENTION_OUT", "attn", tuned="component", identity=_STREAM, needs=("summed",)),
         Site("mlp.in", "MLP_IN", "mlp"),
-        _weighted("mlp.pre", "MLP_PRE", "W_gate", "mlp.post"),
-        _weighted("mlp.pre_linear", "MLP_PRE_LINEAR", "W_in", "mlp.post")._replace(needs=("neurons", "gated")),
+        _weighted("mlp.pre", "MLP_PRE", "W_gate", "mlp.post")._replace(partners=("mlp.pre_linear",)),
+        _weighted("mlp.pre_linear", "MLP_PRE_LINEAR", "W_in", "mlp.post")._replace(
+            needs=("neurons", "gated"), partners=("mlp.pre",)
+        ),
         _weighted("mlp.post", "MLP_POST", "W_out", "mlp.post"),
         Site("mlp.out_pre_norm", "MLP_OUT_PRE_NORM", "mlp", scaled=True),
         Site("mlp.out", "MLP_OUT", "mlp", tuned="component", attributed=True, identity=_STREAM, needs=("summed",)),

@@ -45,6 +45,8 @@ def attribute(
     `neurons`, by neuron, and `bias`. The scales of the final norm and any post-norms are held fixed, and `total` is
     taken before any soft cap. `target` and `versus` are one token, or a list or DataArray with one for each prompt.
 
+    An edited run has the further part `edits`: what they put into the stream past the heads and MLPs as recorded.
+
     The cache needs every layer of `embed`, `attn.z` and `mlp.out`, or `mlp.post` for neurons.
     """
     if not isinstance(centre, bool | np.bool_):
@@ -163,4 +165,7 @@ def _split(
             bias = bias + from_bias
     attention, mlp = (rearrange(found, "layer row ... -> row layer ...") for found in shares.values())
     embedding = dot(read("states/initial"), direction)
-    return {"total": total, "embedding": embedding, "attention": attention, "mlp": mlp, "bias": bias}
+    parts = {"embedding": embedding, "attention": attention, "mlp": mlp, "bias": bias}
+    if "edits" in cache.attrs:
+        parts["edits"] = total - sum(reduce(part, "row ... -> row", "sum") for part in parts.values())
+    return {"total": total} | parts

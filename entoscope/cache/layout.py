@@ -61,6 +61,11 @@ class Tokens:
         variables = {name: ("token_index", values) for name, values in per_token.items()}
         return xr.Dataset(variables | {"length": ("prompt_index", self.lengths)})  # so that `cache.sel(prompt=)` fails
 
+    @property
+    def given_lengths(self) -> np.ndarray:
+        """Without what was generated."""
+        return self.lengths - np.add.reduceat(self.generated, self.starts[:-1], dtype=np.int64)
+
     def of_prompt(self, prompt: int) -> np.ndarray:
         return self.ids[self.starts[prompt] : self.starts[prompt + 1]]
 
@@ -104,12 +109,18 @@ def vocabulary_node(tokenizer_json: bytes | None = None, labels: Sequence[str] |
     return xr.Dataset({"tokenizer_json": ("byte", np.frombuffer(tokenizer_json, np.uint8))} if tokenizer_json else {})
 
 
+def tokenizer_json_of(cache: xr.DataTree) -> bytes | None:
+    if "tokenizer_json" not in cache["vocabulary"].variables:
+        return None
+    data = array(cache["vocabulary"], "tokenizer_json")
+    # A recorded cache still has the bytes object, which remembers its hash.
+    return data.base if isinstance(data.base, bytes) else data.tobytes()
+
+
 def vocabulary_of(cache: xr.DataTree) -> Vocabulary:
     node = cache["vocabulary"]
-    if "tokenizer_json" in node.variables:
-        data = array(node, "tokenizer_json")
-        # A recorded cache still has the bytes object, which remembers its hash.
-        return vocabulary_from_json(data.base if isinstance(data.base, bytes) else data.tobytes())
+    if data := tokenizer_json_of(cache):
+        return vocabulary_from_json(data)
     return Vocabulary(json.loads(array(node, "labels_json").tobytes()) if "labels_json" in node.variables else ())
 
 

@@ -161,4 +161,6 @@ def _token_coords(
         coords["input_str_token"] = text_variable(positions.dims, layout.vocabulary_of(cache).labels(ids))
     if cache.attrs.get("generate"):
         coords["generated"] = positions.copy(data=(index >= 0) & tokens.generated[index])
+        coords["given_length"] = xr.Variable("prompt", tokens.given_lengths[prompts])
+        coords["generate"] = xr.Variable((), cache.attrs["generate"])
     return coords, grid

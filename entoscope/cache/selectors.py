@@ -1,6 +1,6 @@
 """What `layer=`, `head=`, `neuron=`, `prompt=` and `position=` mean."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,25 @@ def position_labels(position: Any, prompts: xr.DataArray, n_prompts: int | None 
         return xr.Variable(prompts.dims, position.values[prompt_places(position, prompts, "position", n_prompts)])
     indices = as_indices("position", position)
     return xr.Variable(("position",)[: indices.ndim], indices)
+
+
+def marked_positions(marks: Mapping[Any, Any]) -> xr.DataArray:
+    """Named positions, each an int or one for each prompt, over `mark`."""
+    parts = [
+        each if isinstance(each, xr.DataArray) else xr.DataArray(as_indices("position", each))
+        for each in marks.values()
+    ]
+    if not parts or any(part.dims not in ((), ("prompt",)) or part.dtype.kind not in "iu" for part in parts):
+        raise ValueError(
+            f"position={repr(marks)[:80]} is not understood. Give each name an int, or a DataArray over prompt."
+        )
+    first = max(parts, key=lambda part: (part.ndim, "prompt" in part.indexes))
+    prompts = first["prompt"] if first.ndim else xr.DataArray(0)
+    values = [
+        position_labels(part if part.ndim else part.item(), prompts).set_dims(first.sizes).values for part in parts
+    ]
+    coords = {dim: first[dim].values for dim in first.indexes} | {"mark": np.array(list(marks), dtype=object)}
+    return xr.DataArray(np.stack(values, -1), coords, (*first.dims, "mark"))
 
 
 def prompt_places(values: xr.DataArray, prompts: xr.DataArray, name: str, n_prompts: int | None) -> np.ndarray:

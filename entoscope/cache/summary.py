@@ -27,6 +27,8 @@ def describe_store(store: Store) -> str:
         facts["revision"] = f"{attrs['branch']} ({facts['revision']})"
     if "hooks" in attrs:
         facts["hooks"] = summarise(attrs["hooks"])
+    if "edits" in attrs:
+        facts["edits"] = ", ".join(attrs["edits"][:20]) + ", ..." * (len(attrs["edits"]) > 20)
     if "tokens" in cache.children:
         sizes = cache["tokens"].sizes
         facts["prompts"] = f"{sizes['prompt_index']:,}, with {sizes['token_index']:,} tokens"

@@ -42,6 +42,11 @@ def linear(
     return onednn_linear(padded, weight, bias)[:rows].view(*x.shape[:-1], -1)
 
 
+def tracked_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, which keeps the gradient by `x` if that has one."""
+    return functional.linear(x, weight.to(x.dtype), bias) if x.requires_grad else linear(x, weight, bias)
+
+
 def dense(weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "d_out d_in"]:
     """`weight` with no gaps in memory, which would send oneDNN down its slow reference path."""
     return weight.T.contiguous().T if weight.stride(0) == 1 and weight.stride(1) != 1 else weight.contiguous()

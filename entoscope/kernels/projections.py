@@ -88,3 +88,15 @@ def translate_vectors(
 def join(parts: list[Tensor], dim: int = 0) -> Tensor:
     """`torch.cat`, with no copy of a lone part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def without_span(
+    x: Float[Tensor, "row head neuron"], directions: Float[Tensor, "direction head neuron"]
+) -> Float[Tensor, "row head neuron"]:
+    """`x` less its projection on the span of each head's directions, which may be zero or depend on each other."""
+    unit = directions.cpu().double().transpose(0, 1)
+    _, sizes, basis = torch.linalg.svd(unit / unit.norm(dim=-1, keepdim=True).clamp(min=1e-300), full_matrices=False)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    basis = (basis * (sizes > 1e-5).unsqueeze(-1)).to(wide.dtype).to(x.device)
+    along = einsum(wide, basis, "row head neuron, head rank neuron -> row head rank")
+    return (wide - einsum(along, basis, "row head rank, head rank neuron -> row head neuron")).to(x.dtype)

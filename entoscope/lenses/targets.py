@@ -90,7 +90,7 @@ def row_sets(sets: Mapping[str, Any], x: xr.DataArray, cache: xr.DataTree) -> tu
 
 def _ids(tokens: np.ndarray, cache: xr.DataTree) -> np.ndarray:
     vocabulary, size = layout.vocabulary_of(cache), layout.vocab_size(cache)
-    given = [_unmasked(item) for item in tokens.ravel().tolist()]
+    given = [unmasked(item) for item in tokens.ravel().tolist()]
     ids = {item: -1 if item in (-1, "") else vocabulary.token_id(item, size) for item in set(given)}
     return np.array([ids[item] for item in given]).reshape(tokens.shape)
 
@@ -124,7 +124,7 @@ def _by_row(like: xr.DataArray, values: np.ndarray, x: xr.DataArray, cache: xr.D
     return xr.Variable(like.dims, values).isel(places).where(places.get("position", xr.Variable((), 0)) >= 0, -1)
 
 
-def _unmasked(token: Any) -> Any:
+def unmasked(token: Any) -> Any:
     """xarray's `where` turns ids into floats, and those that it masks into NaN."""
     if isinstance(token, float):
         return -1 if math.isnan(token) else int(token) if token.is_integer() else token

@@ -14,12 +14,17 @@ _MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
 _MOST_PADDING = 0.1  # of a row, in a batch that is already a quarter full
 
 
+def most_tokens_for(model: Model) -> int:
+    """In one pass."""
+    return sized_for(model.device, _MOST_TOKENS)
+
+
 def batches(model: Model, lengths: np.ndarray, batch_size: int | None, most_tokens: int = 0) -> Iterator[list[int]]:
     """The indices of the prompts in each batch, longest first. The caller's hooks get each alone, in order."""
     if model.hooks:
         yield from ([index] for index in range(len(lengths)))
         return
-    budget = most_tokens or sized_for(model.device, _MOST_TOKENS)
+    budget = most_tokens or most_tokens_for(model)
     switch = model.rotary_switch
     batch: list[int] = []
     for index in np.argsort(-lengths, kind="stable").tolist():

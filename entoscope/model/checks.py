@@ -5,7 +5,7 @@ They run in float32 whatever the model's dtype, so one tight tolerance serves al
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -122,7 +122,7 @@ def missing_reason(runner: Runner, site: Site, layer: int) -> str | None:
 
 
 def probe(
-    runner: Runner, batch: Batch, places: Iterable[Place], *, logits: bool = False, user_hooks: bool = False
+    runner: Runner, batch: Batch, places: Iterable[Place], writes: Sequence[Tap] = (), **options: bool
 ) -> tuple[dict[Place, Tensor], Tensor]:
     """The activations at `places`, and the pass's result."""
     seen: dict[Place, Tensor] = {}
@@ -130,8 +130,8 @@ def probe(
     def tap(name: str, layer: int) -> Tap:
         return Tap(SITES[name], layer, lambda x, _: seen.update({(name, layer): x.to("cpu", torch.float32, copy=True)}))
 
-    taps = [tap(*place) for place in dict.fromkeys(places)]
-    return seen, runner.run(batch, taps, logits=logits, in_float32=True, user_hooks=user_hooks)
+    taps = [*writes, *(tap(*place) for place in dict.fromkeys(places))]
+    return seen, runner.run(batch, taps, **cast(Any, {"in_float32": True, "user_hooks": False} | options))
 
 
 def final_and_logits(runner: Runner, batch: Batch, *, user_hooks: bool) -> tuple[Tensor, Tensor]:

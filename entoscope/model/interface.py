@@ -13,11 +13,11 @@ from torch import Tensor
 from entoscope.errors import argument
 from entoscope.kernels.basis import Numbers
 from entoscope.kernels.readout import Readout, build_readout
-from entoscope.model import checks, parameters
+from entoscope.model import checks, parameters, write_checks
 from entoscope.model.checks import Place
 from entoscope.model.identity import Identity
 from entoscope.model.passes import Runner
-from entoscope.model.taps import Batch, Tap
+from entoscope.model.taps import Batch, Start, Tap
 from entoscope.sites import BLOCK_OUTPUT, SITES, Site
 from entoscope.text.encoder import Encoder, HasTokenizer
 
@@ -36,6 +36,7 @@ class Findings:
     owned: bool = False  # so its weights never change, and caches may refer to them
     probe_state: Tensor | None = None  # set once its readout has passed
     is_causal: bool = False
+    late_patterns: bool = False  # a pattern's hook point comes after its use
     verdicts: dict[Place, str | None] = dataclasses.field(default_factory=dict)
     remembered: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
@@ -107,7 +108,10 @@ class Model(HasTokenizer):
         """The final state of `batch`, with `taps` called on the way. The options are those of `Runner.run`."""
         if self.hooks and self._has_unseen_hooks:
             self._compare_with_own(batch, user_hooks=True)
-        return self._runner.run(batch, taps, **options)
+        return self._runner.run(batch, taps, late_patterns=self._found.late_patterns, **options)
+
+    def start_at(self, layer: int, stream: Tensor) -> Start:
+        return Start(layer, stream, self.once("block", lambda: self._runner.block_form(checks.probe_batch(self.vocab))))
 
     def readout(self) -> Readout:
         return build_readout(*self.readout_numbers(), self.device)
@@ -192,6 +196,30 @@ class Model(HasTokenizer):
             # A hook on a `transformers` module may come between a weight and its site.
             verdicts = checks.mismatches(self._runner, Batch.of([prompt]), weighted, user_hooks=True)[0]
             self._require_sound(verdicts, f" with your hooks at {', '.join(self.hooks[:5])}")
+
+    def verify_writes(self, site: Site, layers: Sequence[int]) -> None:
+        """Refuse a site that cannot be edited rightly."""
+
+        def check() -> str | None:
+            reason = write_checks.unreached(self._runner, site)
+            if reason and site.space is None and not write_checks.unreached(self._runner, site, late_patterns=True):
+                self._found.late_patterns, reason = True, None
+            return reason
+
+        self.verify([site], layers)
+        if site.space is None:  # its mask is found through the queries
+            self.verify_writes(SITES["attn.q"], layers)
+        if reason := self.once(("writes", site.name), check):
+            raise ValueError(f"Site {site.name!r} of {self.name!r} cannot be edited: {reason}. Choose another site.")
+
+    def first_visible_keys(self, layer: int, length: int) -> np.ndarray:
+        """For at least `length` queries, the first key that each may attend to."""
+        known = self._found.remembered.get("visible", {})
+        if len(known.get(layer, ())) < length:
+            layers = [each for each in range(self.n_layers) if self.has(SITES["attn.pattern"], [each])]
+            ample = max(length, min(2 * len(known.get(layer, ())), self.context))
+            known = self._found.remembered["visible"] = write_checks.first_visible_keys(self._runner, layers, ample)
+        return known[layer]
 
     def _require_sound(self, verdicts: dict[Place, str | None], how: str = "") -> None:
         for (name, _), reason in verdicts.items():

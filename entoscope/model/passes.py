@@ -14,7 +14,8 @@ from entoscope.internals.of_torch import children, own_tensors
 from entoscope.kernels.devices import plain_arithmetic
 from entoscope.model import parameters, precision
 from entoscope.model.hook_points import hook_point
-from entoscope.model.taps import Batch, Tap
+from entoscope.model.reaching import at_softmax, in_order
+from entoscope.model.taps import Batch, Start, Tap
 from entoscope.model.user_code import Hook, UserCode, forwards_replaced, lent, muted
 from entoscope.model.wrapping import Bridge
 from entoscope.sites import BLOCK_OUTPUT
@@ -57,26 +58,49 @@ class Runner:
         in_float32: bool = False,
         user_hooks: bool = True,
         gradients: bool = False,
+        start: Start | None = None,
+        late_patterns: bool = False,
         **inputs: Any,
     ) -> Float[Tensor, "batch position width"]:
-        """The final state, or with `logits` the bridge's own logits. `inputs` go to the model."""
+        """The final state, or with `logits` the bridge's own logits. `inputs` go to the model.
+
+        With a `start`, earlier blocks and their taps are left out. `late_patterns` taps attention at its softmax.
+        """
         final: list[Tensor] = []
 
         def finish(state: Tensor, batch: Batch) -> None:
             final.append(state)
             raise _Finished
 
-        taps = taps if logits else [*taps, Tap(BLOCK_OUTPUT, self.n_layers - 1, finish)]
+        skipped = {}
+        if start and start.layer:
+            stream = start.stream
+            for tap in (tap for tap in taps if (tap.site, tap.layer) == (BLOCK_OUTPUT, start.layer - 1)):
+                stream = stream if (new := tap.act(stream, batch)) is None else new
+            if start.layer == self.n_layers:
+                return stream
+            taps, output = [tap for tap in taps if tap.layer >= start.layer], start.as_output(stream)
+            skipped = dict.fromkeys(list(self.bridge.blocks)[: start.layer], lambda *_, **__: output)
+        taps = in_order(taps if logits else [*taps, Tap(BLOCK_OUTPUT, self.n_layers - 1, finish)])
         calls = [0] * len(taps)
         with self.prepared(in_float32=in_float32, user_hooks=user_hooks), contextlib.ExitStack() as stack:
+            stack.enter_context(forwards_replaced(skipped))
             for index, tap in enumerate(taps):
-                stack.enter_context(self._tapped(tap, batch, calls, index))
+                stack.enter_context(self._tapped(tap, batch, calls, index, late_patterns))
             with contextlib.suppress(_Finished), torch.set_grad_enabled(gradients):
                 final.append(self.bridge(batch.tokens.to(self.device), **{"use_cache": False} | inputs))
         for tap, count in zip(taps, calls, strict=True):
             if count != 1:
                 raise UnreachedSite(tap, count)
         return final[0]
+
+    def block_form(self, batch: Batch) -> Callable[[Tensor], Any]:
+        """How to give a stream as a block would. Some return it first in a tuple."""
+        seen: list[Any] = []
+        with self.lock, self.bridge.blocks[0].register_forward_hook(lambda *call: seen.append(call[-1])):
+            self.run(batch, logits=self.n_layers == 1, user_hooks=False)
+        others = None if isinstance(seen[0], Tensor) else len(seen[0]) - 1
+        return lambda stream: stream if others is None else (stream, *[None] * others)
 
     @contextlib.contextmanager
     def prepared(self, *, in_float32: bool, user_hooks: bool) -> Iterator[None]:
@@ -93,11 +117,11 @@ class Runner:
             yield
 
     @contextlib.contextmanager
-    def _tapped(self, tap: Tap, batch: Batch, calls: list[int], index: int) -> Iterator[None]:
+    def _tapped(self, tap: Tap, batch: Batch, calls: list[int], index: int, late_patterns: bool) -> Iterator[None]:
         factor = parameters.residual_multiplier(self.bridge) if tap.site.scaled else 1.0
         thread = threading.current_thread()
 
-        def deliver(value: Tensor, hook: Any) -> Tensor | None:
+        def deliver(value: Tensor, hook: Any = None) -> Tensor | None:
             if threading.current_thread() is not thread:  # the caller is running their bridge too
                 return None
             calls[index] += 1
@@ -108,6 +132,11 @@ class Runner:
             new = new if factor == 1.0 else new / factor
             return new.flatten(0, 1) if value.ndim == 2 else new
 
+        if late_patterns and tap.site.space is None:
+            attention = self.bridge.blocks[tap.layer].attn
+            with forwards_replaced({attention: at_softmax(attention, deliver)}):
+                yield
+            return
         point = hook_point(self.hooks, tap.site, tap.layer)
         handle = point.add_hook(deliver)
         try:

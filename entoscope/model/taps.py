@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from entoscope.sites import Site
+from entoscope.sites import BLOCK_OUTPUT, Site
 
 
 class Batch(NamedTuple):
@@ -32,9 +32,23 @@ class Batch(NamedTuple):
 class Tap(NamedTuple):
     """`act` is shown the site's activation: `[batch, position, ...]`, or a pattern's `[batch, head, query, key]`.
 
-    It returns None to read it, or the value that the model goes on with: another one, or one that keeps its gradient.
+    If it `writes`, it may return the value that the model goes on with. Taps at one place act in the order given.
     """
 
     site: Site
     layer: int
     act: Callable[[Tensor, Batch], Tensor | None]
+    writes: bool = False
+
+
+def first_block(site: Site, layer: int) -> int:
+    """The first block that must run again after a write here."""
+    return layer + (site == BLOCK_OUTPUT)
+
+
+class Start(NamedTuple):
+    """Where a pass begins, in place of the first block."""
+
+    layer: int
+    stream: Float[Tensor, "batch position d_model"]  # as the block before left it, ahead of any tap
+    as_output: Callable[[Tensor], Any]  # a stream in the form that blocks return

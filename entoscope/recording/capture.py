@@ -11,6 +11,8 @@ from torch import Tensor
 
 from entoscope.cache.layout import Tokens, activation_dims
 from entoscope.errors import argument
+from entoscope.interventions.editor import Editor
+from entoscope.interventions.edits import Edit
 from entoscope.model.batching import batches
 from entoscope.model.generation import Seen
 from entoscope.model.interface import Model
@@ -64,9 +66,10 @@ class Recorder:
         dtype: str,
         batch_size: int | None = None,
         seen: Mapping[int, Seen] | None = None,
+        edits: Sequence[Edit] = (),
     ) -> None:
         self.model, self.tokens, self.captures, self.dtype = model, tokens, captures, np.dtype(dtype)
-        self._batch_size, self._seen = batch_size, seen or {}
+        self._batch_size, self._seen, self.edits = batch_size, seen or {}, edits
         self._offsets = {pairs: tokens.offsets(pairs) for pairs in {c.pairs for c in captures}}
         self._starts = {pairs: offsets[tokens.starts] for pairs, offsets in self._offsets.items()}
         self.bytes_before = np.sum([self.starts(c) * c.row_size for c in captures], axis=0) * self.dtype.itemsize
@@ -92,7 +95,8 @@ class Recorder:
                 for tap in taps:
                     tap.act(seen[tap.site.name, tap.layer], batch)
             else:
-                self.model.run(batch, taps, in_float32=in_float32)
+                writes = Editor(self.model, self.edits, batch.prompts).taps()
+                self.model.run(batch, [*writes, *taps], in_float32=in_float32)
             advance(int(self.tokens.lengths[prompts].sum()))
         return arrays
 

@@ -15,11 +15,11 @@ from entoscope.text.encoder import Encoder
 
 
 def model_nodes(
-    model: Model, encoder: Encoder | None, sites: Sequence[Site], layers: list[int]
+    model: Model, tokenizer_json: bytes | None, sites: Sequence[Site], layers: list[int]
 ) -> dict[str, xr.Dataset]:
     nodes = {
         "readout": layout.readout_node(*model.readout_numbers()),
-        "vocabulary": layout.vocabulary_node(encoder.json if encoder else None),
+        "vocabulary": layout.vocabulary_node(tokenizer_json),
     }
     for name in weight_sites(sites):
         site = SITES[name]

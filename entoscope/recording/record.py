@@ -13,11 +13,14 @@ from entoscope.cache.layout import Tokens
 from entoscope.cache.selectors import Position, Selector
 from entoscope.errors import argument, require_count
 from entoscope.hashing import digest
+from entoscope.interventions.editor import Editor
+from entoscope.interventions.edits import Edit, edit_nodes, edits_digest
+from entoscope.interventions.reading import Arrays, read_edits
+from entoscope.interventions.runs import run_of
 from entoscope.kernels.devices import Device
 from entoscope.memory import require_memory
 from entoscope.model.forms import as_model
-from entoscope.model.generation import extend
-from entoscope.model.inputs import model_inputs
+from entoscope.model.generation import Seen, extend
 from entoscope.model.interface import Model
 from entoscope.progress import progress_bar
 from entoscope.recording import contents
@@ -30,6 +33,7 @@ from entoscope.store.location import Location, Store
 from entoscope.store.numbering import numbered_tree
 from entoscope.store.reading import open_cache
 from entoscope.store.transaction import check_destination, write_store
+from entoscope.text.encoder import vocabulary_hash
 
 
 def record(
@@ -39,6 +43,9 @@ def record(
     *,
     layer: Selector = None,
     position: Position = None,
+    replace: Arrays = None,
+    add: Arrays = None,
+    remove: Arrays = None,
     store: Store | None = None,
     overwrite: bool = False,
     tokenizer: Any = None,
@@ -54,11 +61,14 @@ def record(
 
     Args:
         model: A hub name, a folder, the result of `load`, a `transformers` causal LM or a `TransformerBridge`.
-        prompts: A string, token ids or a chat, or any iterable of those; a table; or the `Path` of a file. None
-            records weights alone.
+        prompts: A string, token ids or a chat, or any iterable of those; a table; the `Path` of a file; or a cache,
+            which stands for its prompts with its edits. None records weights alone.
         sites: By default `resid.post`, or with no prompts every site that names a weight.
         layer: Keep only these layers, of the weights too.
         position: Keep only these positions.
+        replace: Values to write into the run, labelled by `activations` or `place`; or a list of them.
+        add: Values to add, after any others.
+        remove: Directions whose span is projected out, after `replace`.
         store: Stream to this zarr path or URL. The same call resumes an interrupted store, and opens a finished one.
         overwrite: Replace the store at that path, once the new one is whole.
         tokenizer: Needed where the model's own cannot be found.
@@ -79,6 +89,9 @@ def record(
             f"{argument('position')} and {argument('generate')} need prompts, and there are none. "
             "Give prompts, or leave them out."
         )
+    given = {"replace": replace, "add": add, "remove": remove}
+    if prompts is None and any(each is not None for each in given.values()):
+        raise ValueError("An edit changes a run, not the weights, and there are no prompts. Give prompts.")
     location = None if store is None else Location(store)
     if location:
         check_destination(location, overwrite)
@@ -91,7 +104,11 @@ def record(
     for site in chosen:
         live.require(site, layers)
     encoder = live.encoder(tokenizer)
-    inputs = [] if prompts is None else model_inputs(live, prompts, encoder, prepend_bos=prepend_bos, truncate=truncate)
+    run = run_of(live, prompts, encoder, prepend_bos, truncate)
+    inputs, edits = run.inputs, run.edits
+    if edits or any(each is not None for each in given.values()):
+        live.verify()
+        edits = [*edits, *read_edits(live, run, given, room=generate)[0]]
 
     kept_positions = _position_attrs(position, len(inputs))
     if location:
@@ -103,27 +120,33 @@ def record(
             "dtype": dtype,
             "generate": generate,
             "end tokens": live.end_tokens if generate else [],
-            "tokenizer": encoder.vocabulary_hash() if encoder else "",
+            "tokenizer": vocabulary_hash(run.tokenizer_json) if run.tokenizer_json else "",
+            "edits": edits_digest(edits),
         }
     is_there = location is not None and not overwrite and check_destination(location, overwrite, recipe)
     live.verify(chosen, layers, inputs[0] if inputs else None)
     captures = plan_captures(live, chosen, layers) if inputs else []
     if location and is_there:
-        return _finished(location, live, captures)
+        return _finished(location, live, captures, edits)
 
     attrs = contents.provenance(live, encoder) | kept_positions | {"dtype": dtype, "generate": generate}
-    attrs["prepend_bos"] = live.default_bos if prepend_bos is None else bool(prepend_bos)
-    nodes = contents.model_nodes(live, encoder, chosen, layers)
+    attrs["prepend_bos"] = run.prepend_bos
+    attrs |= {"edits": [edit.description for edit in edits]} if edits else {}
+    nodes = contents.model_nodes(live, run.tokenizer_json, chosen, layers) | edit_nodes(edits, copy=location is None)
     recorder, all_tokens = None, ""
     if inputs:
         places = [(capture.site.name, layer) for capture in captures for layer in capture.layers]
-        extended, seen = extend(live, inputs, generate, places, batch_size, progress) if generate else (inputs, {})
+        extended, seen = inputs, dict[int, Seen]()
+        if generate:
+            extended, seen = extend(
+                live, inputs, generate, places, lambda batch: Editor(live, edits, batch).taps(), batch_size, progress
+            )
         tokens = _tokens(inputs, extended, position)
         all_tokens = digest(live.identity.weights, tokens.ids, tokens.lengths)
-        attrs["run"] = digest(all_tokens, live.identity.fingerprint, _hook_mark(live))
+        attrs["run"] = digest(all_tokens, live.identity.fingerprint, _hook_mark(live) + (edits_digest(edits) or ""))
         nodes["tokens"] = tokens.node()
         nodes |= contents.activation_nodes(live, chosen, layers)
-        recorder = Recorder(live, tokens, captures, dtype, batch_size, seen)
+        recorder = Recorder(live, tokens, captures, dtype, batch_size, seen, edits)
     nodes["/"] = xr.Dataset(attrs=attrs)
 
     with progress_bar(progress, "Recording", len(recorder.tokens.ids) if recorder else 0, " tokens") as bar:
@@ -210,11 +233,11 @@ def _model_recipe(model: Model) -> dict[str, Any]:
     }
 
 
-def _finished(location: Location, model: Model, captures: list[Capture]) -> xr.DataTree:
+def _finished(location: Location, model: Model, captures: list[Capture], edits: list[Edit]) -> xr.DataTree:
     """The store that is there, once the model has repeated one of its prompts."""
     cache = open_cache(location.url)
     if captures:
-        recorder = Recorder(model, Tokens.of(cache), captures, "float32")
+        recorder = Recorder(model, Tokens.of(cache), captures, "float32", edits=edits)
         written = {capture: int(recorder.starts(capture)[-1]) for capture in captures}
         require_same_behaviour(
             recorder,

@@ -24,7 +24,7 @@ def require_same_behaviour(
     if not held.any():
         return
     prompt = int(np.argmax((held > 0) * recorder.tokens.lengths))
-    again = Recorder(recorder.model, recorder.tokens, recorder.captures, "float32")
+    again = Recorder(recorder.model, recorder.tokens, recorder.captures, "float32", edits=recorder.edits)
     now = truer = again.record(prompt, prompt + 1, lambda _: None)
     if recorder.model.dtype.itemsize < 4:  # another batch rounds otherwise, by about as much as rounding costs at all
         truer = again.record(prompt, prompt + 1, lambda _: None, in_float32=True)

@@ -33,6 +33,11 @@ def load_tokenizer(source: Any, revision: str | None = None) -> Any:
     return tokenizer
 
 
+def vocabulary_hash(json: bytes) -> str:
+    """A hash of a tokenizer, less its rules for adding tokens, which go unused and which a bridge changes."""
+    return digest(orjson.dumps(orjson.loads(json) | dict.fromkeys(("post_processor", "padding", "truncation"))))
+
+
 class HasTokenizer(abc.ABC):
     """A model, which may be given wherever a tokenizer is."""
 
@@ -73,11 +78,6 @@ class Encoder:
     @property
     def has_bos(self) -> bool:
         return self.source.bos_token_id is not None or self.source.eos_token_id is not None
-
-    def vocabulary_hash(self) -> str:
-        """A hash of the tokenizer, less its rules for adding tokens, which go unused and which a bridge changes."""
-        parts = orjson.loads(self.json)
-        return digest(orjson.dumps(parts | dict.fromkeys(("post_processor", "padding", "truncation"))))
 
     def render(self, chat: Chat) -> str:
         """A chat as text, ready for the assistant to begin its turn, or to go on with one that the chat ends on."""

@@ -1,6 +1,7 @@
 """Labels that tell tokens apart, and the way back from a token's text to its id."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -13,6 +14,7 @@ from tokenizers import Encoding, Tokenizer
 Token = int | str
 
 _SHORT_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_CONTEXT = 16  # tokens, which is more than a word
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -81,6 +83,14 @@ class Vocabulary:
             raise ValueError(f"Token {token!r} is outside the vocabulary. Use an id from 0 to {size - 1}.")
         return found
 
+    def spelling(self, text: str, before: np.ndarray, size: int) -> list[int]:
+        """The token whose exact text this is, or else the several that it has after the tokens `before`."""
+        return [self.token_id(text, size)]
+
+    def text_after(self, before: np.ndarray, ids: np.ndarray) -> str:
+        """What `ids` add to the text of the tokens `before`."""
+        return "".join(self.labels(ids))
+
     def _make_label(self, token: int) -> str:
         return escape(self._given[token]) if token < len(self._given) else f"<{token}>"
 
@@ -120,6 +130,28 @@ class TokenizerVocabulary(Vocabulary):
             if broken is None:
                 raise
             raise ValueError(f"{broken[:60]!r} is not valid Unicode. Read the text again as UTF-8.") from error
+
+    def spelling(self, text: str, before: np.ndarray, size: int) -> list[int]:
+        found = self._lookup(text)
+        return [self.token_id(token, size) for token in (self.continuation(text, before) if found is None else [found])]
+
+    def continuation(self, text: str, before: np.ndarray) -> list[int]:
+        """The tokens that `text` has when it is written straight after the tokens `before`."""
+        context = self.tokenizer.decode(before[-_CONTEXT:].tolist(), skip_special_tokens=False)
+        start, whole = (each.ids for each in self.encode([context, context + text]))
+        if len(whole) <= len(start) or whole[: len(start)] != start:
+            alone, joined = ("|".join(self.labels(ids[max(len(start) - 4, 0) :][:24])) for ids in (start, whole))
+            raise ValueError(
+                f"{text[:80]!r} does not start a token of its own: the prompt ends '{alone}', and together they are "
+                f"'{joined}'. End the prompt with a whole word, and start this with its space."
+            )
+        return whole[len(start) :]
+
+    def text_after(self, before: np.ndarray, ids: np.ndarray) -> str:
+        # Decoded alone, a SentencePiece token loses its space.
+        context = before[-_CONTEXT:].tolist()
+        start, whole = self.tokenizer.decode_batch([context, context + ids.tolist()], skip_special_tokens=False)
+        return whole[len(os.path.commonprefix([start, whole])) :]  # noqa: RUF071 - of characters
 
     def piece_text(self, piece: str) -> str:
         """The text of a piece as the tokenizer spells it, with undecodable bytes as surrogates."""

@@ -1,0 +1,1 @@
+"""Edits, and the calls that measure what they do."""

@@ -1,0 +1,116 @@
+"""Running the cells of a few prompts: from where each first differs from the baseline, or else by whole passes."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float
+from torch import Tensor
+
+from entoscope.interventions.editor import Editor
+from entoscope.interventions.edits import Cells, Edit
+from entoscope.model.batching import batches, most_tokens_for
+from entoscope.model.checks import Place
+from entoscope.model.interface import Model
+from entoscope.model.resuming import Baseline
+from entoscope.model.taps import Batch, Tap
+from entoscope.sites import SITES
+
+States = Float[Tensor, "row kept d_model"]  # the final states of each row's last few positions
+
+_PASS_COST = 48  # a pass reads every weight once, which takes as long as this many tokens do
+_KEYS_PER_TOKEN = 8  # a pass copies a layer's keys, up to this many times its tokens
+
+
+def some(cells: Cells, chosen: np.ndarray) -> Cells:
+    return {name: indices[chosen] for name, indices in cells.items()}
+
+
+class Resumed:
+    """The baseline of `sequences`, which are those of `prompts`, and passes that repeat as little of it as they can."""
+
+    def __init__(
+        self, model: Model, prompts: np.ndarray, sequences: list[np.ndarray], kept: Sequence[Edit], own: Sequence[Edit]
+    ) -> None:
+        self._model, self._own = model, Editor(model, own, prompts)
+        self._kept, self._seen = Editor(model, kept, prompts), dict[Place, Tensor]()
+
+        def watch(name: str, layer: int) -> Tap:
+            return Tap(SITES[name], layer, lambda x, _: self._seen.update({(name, layer): x}))
+
+        taps = [*self._kept.taps(), *(watch(*place) for place in self._own.places)]
+        self.baseline = Baseline(model, Batch.of(sequences, prompts, on_left=True), taps)
+        self.length = self.baseline.batch.tokens.shape[1]
+
+    def taps(self, rows: np.ndarray, cells: Cells) -> list[Tap]:
+        return [*self._kept.taps(rows), *self._own.taps(rows, cells)]
+
+    def starts(self, rows: np.ndarray, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, the first block that must run, and how many of the last positions; none if nothing changes."""
+        blocks, columns = self._own.first_changes(rows, cells, self.baseline.batch.positions[rows], self._seen)
+        return blocks, self.length - columns
+
+    def unedited(self, count: int) -> States:
+        return self.baseline.final[:, -count:]
+
+    def edited(
+        self, rows: np.ndarray, cells: Cells, count: int, batch_size: int | None
+    ) -> Iterator[tuple[np.ndarray, States | None]]:
+        """Some of the rows, with their last `count` states; or with None if they are the baseline's."""
+        blocks, widths = self.starts(rows, cells)
+        yield np.flatnonzero(widths == 0), None
+        changed, widths = np.flatnonzero(widths), widths.clip(min=count)
+        changed = changed[np.lexsort((-widths[changed], blocks[changed]))]
+        while len(changed):
+            block, width = int(blocks[changed[0]]), int(widths[changed[0]])
+            tokens = most_tokens_for(self._model)
+            near = changed[
+                : max(min(batch_size or tokens, tokens // width, _KEYS_PER_TOKEN * tokens // self.length), 1)
+            ]
+            chosen = near[: self._worth_joining(blocks[near], widths[near])]
+            taps = self.taps(rows[chosen], some(cells, chosen))
+            yield chosen, self.baseline.resume(rows[chosen], block, width, taps, count)[0]
+            changed = changed[len(chosen) :]
+
+    def _worth_joining(self, blocks: np.ndarray, widths: np.ndarray) -> int:
+        """How many of these rows to run as the first does, since a pass of their own would cost more."""
+        edges = [*(np.flatnonzero(np.diff(blocks) | np.diff(widths)) + 1).tolist(), len(blocks)]
+        depths = self._model.n_layers - blocks
+        for start, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+            alone = (_PASS_COST + (stop - start) * widths[start]) * depths[start]
+            if widths[start] > widths[0] or (stop - start) * widths[0] * depths[0] > alone:
+                return start
+        return len(blocks)
+
+
+class Whole:
+    """The same by a whole pass for each cell, over sequences that may go on past their `ends`."""
+
+    def __init__(
+        self,
+        model: Model,
+        prompts: np.ndarray,
+        sequences: list[np.ndarray],
+        ends: np.ndarray,
+        kept: Sequence[Edit],
+        own: Sequence[Edit],
+    ) -> None:
+        self._model, self._prompts, self._sequences, self._ends = model, prompts, sequences, ends
+        self._kept, self._own = Editor(model, kept, prompts), Editor(model, own, prompts)
+        self.length = max(map(len, sequences))
+
+    def taps(self, rows: np.ndarray, cells: Cells) -> list[Tap]:
+        return [*self._kept.taps(rows), *self._own.taps(rows, cells)]
+
+    def unedited(self, count: int) -> States:
+        return self._run(np.arange(len(self._prompts)), self._kept.taps(), count)
+
+    def edited(
+        self, rows: np.ndarray, cells: Cells, count: int, batch_size: int | None
+    ) -> Iterator[tuple[np.ndarray, States | None]]:
+        lengths = np.array(list(map(len, self._sequences)))
+        for chosen in map(np.array, batches(self._model, lengths[rows], batch_size)):
+            yield chosen, self._run(rows[chosen], self.taps(rows[chosen], some(cells, chosen)), count)
+
+    def _run(self, rows: np.ndarray, taps: list[Tap], count: int) -> States:
+        final = self._model.run(Batch.of([self._sequences[row] for row in rows], self._prompts[rows]), taps)
+        return final[np.arange(len(rows))[:, None], (self._ends[rows, None] + np.arange(-count, 0)).clip(min=0)]

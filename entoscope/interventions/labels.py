@@ -1,0 +1,229 @@
+"""Reading where an array goes from its labels. What they do not say is refused."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from entoscope.cache import selectors
+from entoscope.cache.origins import mixed_sites, with_true_labels
+from entoscope.errors import summarise
+from entoscope.hashing import digest
+from entoscope.interventions.placing import ALL, ASKED, PLACED, POSITIONS, require_own_heads
+from entoscope.interventions.runs import Run
+from entoscope.model.interface import Model
+from entoscope.sites import Site, find_site
+from entoscope.store.format import same_model
+
+_NUMBERS_AT_ONCE = 2**22
+
+
+def site_of(x: xr.DataArray) -> Site:
+    return find_site(x["site"].values.flat[0])
+
+
+def is_all(x: xr.DataArray, name: str) -> bool:
+    return name in x.coords and not x[name].ndim and x[name].item() == ALL
+
+
+def axis_sizes(model: Model, site: Site, layers: list[int]) -> dict[str, int]:
+    model.require(site, layers)
+    return dict(zip(site.axes, model.site_shape(site, layers), strict=False))
+
+
+def layers_of(x: xr.DataArray, model: Model) -> list[int]:
+    site = site_of(x)
+    if not site.layered:
+        return [0]
+    return list(range(model.n_layers)) if is_all(x, "layer") else np.unique(x["layer"].values).tolist()
+
+
+def checked(x: Any, kind: str, model: Model, run: Run, reach: np.ndarray) -> xr.DataArray:
+    """`x` with a label for each of its site's axes, inside the model; and with its prompts in the run's order."""
+    if not isinstance(x, xr.DataArray):
+        raise ValueError(
+            f"{kind} was given a {type(x).__name__}, which does not say where it goes. Pass it through place."
+        )
+    if not x.size:
+        raise ValueError(
+            f"The array in {kind} is empty: its sizes are {dict(x.sizes)}. Check what selected or masked it."
+        )
+    if x.dtype.kind not in "fiu":
+        raise ValueError(f"The array in {kind} holds {x.dtype} values. An edit is real numbers.")
+    require_own_heads(x)
+    x = with_true_labels(x)
+    if stacked := [dim for dim in x.dims if dim in x.indexes and x.indexes[dim].nlevels > 1]:
+        x = x.reset_index(stacked)
+    placings = [name for name in x.attrs if str(name).startswith(PLACED)]
+    if len(placings) > 1 or (not placings and len(mixed_sites(x)) > 1):
+        raise ValueError(
+            f"The array in {kind} is a sum of values from different places. Pass a list, or place the sum."
+        )
+    if "site" not in x.coords or len(set(x["site"].values.flat)) > 1:
+        raise _lost(kind, "site")
+    site = site_of(x)
+    if kind == "remove" and "neuron" not in site.axes:
+        raise ValueError(f"remove projects over neuron, which {site.name!r} lacks. Use replace or add.")
+    x = _with_prompts_in_order(x, kind, len(run.inputs))
+    if site.layered:
+        x = _with_axis(x, kind, "layer", model.n_layers)
+    sizes = axis_sizes(model, site, layers_of(x, model))
+    is_foreign = "model" in x.coords and not all(
+        same_model(m, model.identity.fingerprint) for m in x["model"].values.flat
+    )
+    if is_foreign and "neuron" in x.dims and x.sizes["neuron"] != sizes.get("neuron", x.sizes["neuron"]):
+        x = x.drop_vars("neuron", errors="ignore")  # its labels do not make it a part of this model's vector
+    for axis in site.places[site.layered :]:
+        x = _with_axis(x, kind, axis, None if axis in POSITIONS else sizes[axis])
+        if axis in POSITIONS and not is_all(x, axis):
+            _require_same_lengths(x, kind, axis, run)
+            _require_inside(x[axis].variable, axis, run.lengths, reach)
+    return x
+
+
+def _lost(kind: str, axis: str) -> ValueError:
+    how = "" if axis == "site" else f", {axis}=...), or leave {axis} out of place to mean all of them"
+    return ValueError(
+        f"The array in {kind} has no single {axis!r} label; a mean, a sum or a difference may have dropped it. Say "
+        f"where it goes with place(x, site{how or ')'}."
+    )
+
+
+def _with_prompts_in_order(x: xr.DataArray, kind: str, count: int) -> xr.DataArray:
+    if "prompt" not in (*x.dims, *x.coords):
+        return x
+    if x["prompt"].dims not in ((), ("prompt",)):
+        raise ValueError(f"The array in {kind} has its prompts along {x['prompt'].dims}. Give it a 'prompt' dimension.")
+    labels = np.atleast_1d(x["prompt"].values)
+    if labels.dtype.kind not in "iu" or not np.array_equal(np.sort(labels), np.arange(count)):
+        raise ValueError(
+            f"The array in {kind} is for prompt {summarise(labels)}, and this run has prompt {summarise(range(count))}. "
+            "Give it the run's prompts; or for one prompt's values in all, select it and pass it through place."
+        )
+    return x if (np.diff(labels) > 0).all() else x.isel(prompt=np.argsort(labels))
+
+
+def _with_axis(x: xr.DataArray, kind: str, axis: str, size: int | None) -> xr.DataArray:
+    """`size` is the model's, and None for positions."""
+    name = ASKED.format(axis)
+    asked = x[name].variable if name in x.coords and x[name].dtype.kind in "iu" else None
+    if axis in x.dims and axis not in x.coords:
+        if size not in (None, x.sizes[axis]):
+            raise ValueError(
+                f"The array in {kind} has {x.sizes[axis]} entries along {axis}, and this model's {site_of(x).name} has "
+                f"{size}. Give that many, or say which they are with place(x, site, {axis}=[...])."
+            )
+        x = x.assign_coords({axis: np.arange(x.sizes[axis])})
+    elif axis not in x.coords and asked is not None:
+        x = x.assign_coords({axis: asked})
+    if is_all(x, axis):
+        return x
+    if axis not in x.coords or x[axis].dtype.kind not in "iu":
+        raise _lost(kind, axis)
+    labels = x[axis].variable.to_base_variable()
+    if crossed := set(labels.dims) & {*site_of(x).places, *["prompt"] * (axis != "position")} - {axis}:
+        raise ValueError(
+            f"The {axis} of the array in {kind} changes along {crossed.pop()}. Pass a list of edits instead."
+        )
+    if asked is not None and axis not in x.dims and (labels != asked).any():
+        raise ValueError(
+            f"The array in {kind} was placed at another {axis} than it now shows. Pass it through place again."
+        )
+    if size is None:
+        return x
+    labels = labels.copy(data=selectors.resolve(axis, labels.values.ravel(), size).reshape(labels.shape))
+    x = x.assign_coords({axis: labels})
+    if axis in x.dims and len(set(labels.values)) < labels.size:
+        raise ValueError(f"The array in {kind} names a {axis} twice: {summarise(labels.values)}. Name each once.")
+    if asked is not None and axis in x.dims:
+        if not set(asked.dims) <= {axis} or not (inside := (labels == asked % size).values).any():
+            raise ValueError(
+                f"The array in {kind} is empty: its mask leaves out the {axis} that it was placed at. Check it."
+            )
+        x = x.isel({axis: np.flatnonzero(inside)})
+    return x
+
+
+def _require_same_lengths(x: xr.DataArray, kind: str, axis: str, run: Run) -> None:
+    """A position that was counted in another run must mean the same in this one."""
+    asked, labels, lengths = x.coords.get(ASKED.format(axis)), x[axis].values, run.lengths
+    if asked is not None and asked.dtype.kind in "iu":
+        return
+    if asked is None and "generate" in x.coords and (labels < 0).any():
+        raise ValueError(
+            f"The array in {kind} was read at position {labels.min()} of a run with generate=, which counts from the "
+            "last generated token, and an edit counts from the end of the prompt. Say which is meant with "
+            "place(x, site, position=...)."
+        )
+    if (labels < 0).all():
+        return
+    remedy = f"Use negative positions, or say where each prompt's goes: place(x, site, {axis}=find(...))."
+    source = x.coords.get("given_length", x.coords.get("prompt_length"))
+    if source is None:
+        if asked is None and np.ptp(lengths):
+            shown = " and ".join(
+                _shown(run.vocabulary.labels(run.inputs[i])) for i in (lengths.argmin(), lengths.argmax())
+            )
+            raise ValueError(
+                f"The array in {kind} counts {axis} from the start and has lost its prompt_length, and this run's "
+                f"prompts have {lengths.min()} to {lengths.max()} tokens: {shown}. {remedy}"
+            )
+        return
+    differs = source.variable != xr.Variable("prompt", lengths)
+    if differs.any():
+        first = dict(zip(differs.dims, np.unravel_index(differs.values.argmax(), differs.shape), strict=True))
+        prompt, text = int(first["prompt"]), x.coords.get("key_str_token", x.coords.get("input_str_token"))
+        theirs = "" if text is None else f": {_shown(text.isel(first, missing_dims='ignore').values.ravel())}"
+        raise ValueError(
+            f"The array in {kind} counts {axis} from the start of a prompt of "
+            f"{source.isel(first, missing_dims='ignore').item()} tokens{theirs}. This run's prompt {prompt} has "
+            f"{lengths[prompt]}: {_shown(run.vocabulary.labels(run.inputs[prompt]))}. {remedy}"
+        )
+
+
+def _shown(labels: np.ndarray) -> str:
+    return "'" + "|".join(filter(None, labels[:80])) + "|..." * (len(labels) > 80) + "'"
+
+
+def resolved(labels: xr.Variable, lengths: np.ndarray, reach: np.ndarray) -> xr.Variable:
+    """Positions as indices into each prompt, or -1."""
+    index = xr.Variable("prompt", lengths) * (labels < 0) + labels
+    return index.where((index >= 0) & (index < xr.Variable("prompt", reach)), -1)
+
+
+def _require_inside(labels: xr.Variable, axis: str, lengths: np.ndarray, reach: np.ndarray) -> None:
+    labels = labels.to_base_variable()
+    inside = resolved(labels, lengths, reach) >= 0
+    outside = ~(inside.transpose(*labels.dims) if "prompt" in labels.dims else inside.any("prompt")).values
+    if outside.any():
+        which = "its prompt" if "prompt" in labels.dims else f"the longest prompt, of {lengths.max()} tokens"
+        raise ValueError(
+            f"The edit's {axis} {labels.values[outside].flat[0]} lies outside {which}. Select those inside."
+        )
+
+
+def content_mark(values: xr.Variable, kind: str) -> str:
+    """A hash of values that are usable."""
+    parts, has_number = [repr(dict(values.sizes))], False
+    for piece in _pieces(values):
+        with np.errstate(over="ignore"):
+            numbers = np.ascontiguousarray(piece.values, np.float32)
+        if np.isinf(numbers).any():
+            raise ValueError(
+                f"The array in {kind} holds a value that is infinite in float32. Use finite ones, or NaN to skip."
+            )
+        has_number = has_number or not np.isnan(numbers).all()
+        parts.append(digest(numbers))
+    if not has_number:
+        raise ValueError(f"The array in {kind} is wholly NaN, so it would change nothing. Check what masked it.")
+    return digest(*parts)
+
+
+def _pieces(values: xr.Variable) -> Iterator[xr.Variable]:
+    if values.size <= _NUMBERS_AT_ONCE:
+        yield values
+        return
+    dim = next(dim for dim, size in values.sizes.items() if size > 1)
+    for half in (slice(values.sizes[dim] // 2), slice(values.sizes[dim] // 2, None)):
+        yield from _pieces(values.isel({dim: half}))

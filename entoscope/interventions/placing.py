@@ -1,0 +1,145 @@
+"""`place`: labelling a value with where it goes."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from entoscope.cache import layout, selectors
+from entoscope.cache.origins import mixed_sites, with_true_labels
+from entoscope.cache.selectors import Position, Selector
+from entoscope.errors import summarise
+from entoscope.hashing import digest
+from entoscope.kernels.devices import as_array
+from entoscope.sites import Site, find_site
+
+ALL = "all"
+# A mask's dimension takes the place of a scalar label of the same name, so what was asked for is kept twice.
+ASKED = "placed_{}"
+POSITIONS = ("position", "key_position")
+PLACED = "placed "  # starts an attribute, which is the one kind of label that a sum keeps from all its terms
+
+_OF_TOKENS = ("input_token", "input_str_token", "generated", "answer")
+_OF_LENGTHS = ("prompt_length", "given_length")
+
+
+def place(
+    value: Any,
+    site: str,
+    *,
+    layer: Selector = None,
+    position: Position = None,
+    head: Selector = None,
+    neuron: Selector = None,
+    key_position: Selector = None,
+) -> xr.DataArray:
+    """Label a number, a vector or a DataArray with where it goes, for `replace=`, `add=` or `remove=`.
+
+    The arguments override the value's own labels. An axis that is not given, and is not a dimension of the value,
+    means all of it; but a head's or neuron's activations keep their own layer, head and neuron. A negative position
+    counts from the end of each prompt as it was given, and a DataArray over `prompt` gives each prompt its own.
+
+    >>> place(0, "attn.z", layer=9, head=9)["position"].item()
+    'all'
+    """
+    row = find_site(site)
+    given = {"layer": layer, "position": position, "head": head, "neuron": neuron, "key_position": key_position}
+    told = {axis: _as_label(axis, selector) for axis, selector in given.items() if selector is not None}
+    if foreign := [axis for axis in told if axis not in row.places]:
+        raise ValueError(f"Site {row.name!r} has no {foreign[0]} axis. Leave it out: it has {', '.join(row.places)}.")
+    x = _as_labelled(value, row)
+    own_units = bool(row.weight and mixed_sites(x)) and all(source.weight for source in mixed_sites(x))
+    is_recorded = "model" in x.coords and "placed_position" not in x.coords
+
+    def is_kept(axis: str) -> bool:
+        if axis in x.dims or (axis in x.coords and set(x[axis].dims) - {"prompt"}):
+            return True
+        return own_units and axis not in POSITIONS and axis in x.coords and x[axis].dtype.kind in "iu"
+
+    kept = [axis for axis in row.places if axis not in told and is_kept(axis)]
+    stale = {"site", "run", "generate", *map(ASKED.format, given)} | {a for a in given if a not in (*kept, *x.dims)}
+    stale |= set() if "position" in kept else {*_OF_TOKENS, *(() if "key_position" in kept else _OF_LENGTHS)}
+    stale |= set() if "prompt" in x.dims or ("prompt" in x.coords and x["prompt"].ndim) else {"prompt"}
+    x = x.drop_vars(stale, errors="ignore")
+
+    for axis, label in told.items():
+        x = _relabelled(x, axis, label)
+    marks: dict[Hashable, Any] = {"site": layout.scalar(row.name)}
+    for axis in row.places:
+        if axis not in (*told, *kept):
+            marks[axis] = layout.scalar(ALL)
+        elif axis not in x.dims and (axis in told or axis not in POSITIONS):
+            marks[ASKED.format(axis)] = x[axis].variable
+        if axis in POSITIONS and not (axis in kept and is_recorded):
+            marks.setdefault(ASKED.format(axis), layout.scalar(ALL))
+    x = x.assign_coords(marks).drop_encoding()
+    scalars = [f"{axis} {x[axis].values.tolist()}" for axis in row.places if axis not in x.dims]
+    x.attrs = {PLACED + digest(row.name, *scalars): 1}
+    return x.rename(row.name)
+
+
+def _as_label(axis: str, selector: Any) -> xr.DataArray:
+    if axis == "position" and isinstance(selector, Mapping):
+        return selectors.marked_positions(selector)
+    if isinstance(selector, xr.DataArray):
+        if selector.dtype.kind not in "iu" or not selector.size:
+            raise ValueError(f"{axis} holds {selector.dtype} values of sizes {dict(selector.sizes)}. Give integers.")
+        return selector.reset_coords(drop=True)
+    indices = selectors.as_indices(axis, selector)
+    return xr.DataArray(indices, dims=(axis,)[: indices.ndim])
+
+
+def _as_labelled(value: Any, site: Site) -> xr.DataArray:
+    if not isinstance(value, xr.DataArray):
+        try:
+            numbers = as_array(value)
+        except ValueError:  # ragged
+            numbers = np.asarray(None)
+        if numbers.ndim > 1 or numbers.dtype.kind not in "fiu":
+            raise ValueError(
+                f"A {type(value).__name__} of shape {numbers.shape} cannot be placed. Give a number, a vector, or a "
+                "DataArray that names its dimensions."
+            )
+        return xr.DataArray(numbers.astype(np.result_type(numbers, np.float32)), dims=site.axes[-1:] * numbers.ndim)
+    require_own_heads(value)
+    x = with_true_labels(value)
+    if "d_model" not in x.dims:
+        return x
+    if site.space != "stream" or "neuron" in x.dims:
+        remedy = (
+            "Rename its 'neuron' dimension." if site.space == "stream" else "Place it at a site such as 'resid.post'."
+        )
+        raise ValueError(f"This array is over {x.dims}, and {site.name!r} is over {site.axes}. {remedy}")
+    return x.drop_vars("neuron", errors="ignore").rename(d_model="neuron").drop_attrs(deep=False)
+
+
+def require_own_heads(x: xr.DataArray) -> None:
+    if "per_query_head" in x.coords and "d_model" not in x.dims:
+        raise ValueError(
+            "This array was made with per_query_head=True, so its heads are not the model's key or value heads, and "
+            "it cannot be an edit. Select it again without that."
+        )
+
+
+def _relabelled(x: xr.DataArray, axis: str, label: xr.DataArray) -> xr.DataArray:
+    if axis in x.dims and x.sizes[axis] != label.sizes.get(axis):
+        if x.sizes[axis] > 1:
+            raise ValueError(
+                f"This value has {x.sizes[axis]} entries along {axis}, which cannot go to {axis} "
+                f"{summarise(label.values.flat)}. Give as many, select from the value first, or rename that dimension."
+            )
+        x = x.isel({axis: 0}, drop=True)
+    for dim in (dim for dim in label.dims if dim != axis and dim in x.dims):
+        if label.sizes[dim] != x.sizes[dim] or (
+            dim in x.indexes and dim in label.indexes and set(x.indexes[dim]) != set(label.indexes[dim])
+        ):
+            raise ValueError(
+                f"{axis} is for {dim} {summarise(label[dim].values)}, and the value for {dim} "
+                f"{summarise(x[dim].values)}. Give the same to both."
+            )
+        if dim in x.indexes and dim in label.indexes:
+            label = label.sel({dim: x[dim].values})
+    if missing := {dim: size for dim, size in label.sizes.items() if dim not in x.dims}:
+        x = x.drop_vars(missing, errors="ignore").expand_dims(missing)
+    return x.assign_coords({dim: label[dim].variable for dim in label.indexes} | {axis: label.variable})

@@ -1,0 +1,71 @@
+"""The prompts of a call, which may be a cache that stands for its prompts and edits."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from entoscope.cache import layout
+from entoscope.cache.layout import Tokens
+from entoscope.errors import argument
+from entoscope.interventions.edits import Edit, kept_edits
+from entoscope.model.inputs import model_inputs
+from entoscope.model.interface import Model
+from entoscope.store.format import same_model
+from entoscope.store.reading import plain
+from entoscope.text.encoder import Encoder, vocabulary_hash
+from entoscope.text.labels import Vocabulary, vocabulary_from_json
+
+
+class Run(NamedTuple):
+    inputs: list[np.ndarray]  # as they were given
+    edits: list[Edit]
+    tokenizer_json: bytes | None
+    prepend_bos: bool
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.fromiter(map(len, self.inputs), np.int64, len(self.inputs))
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_from_json(self.tokenizer_json) if self.tokenizer_json else Vocabulary()
+
+
+def run_of(
+    model: Model, prompts: Any, encoder: Encoder | None, prepend_bos: bool | None, truncate: bool = False
+) -> Run:
+    json = encoder.json if encoder else None
+    if not isinstance(prompts, xr.DataTree):
+        inputs = (
+            [] if prompts is None else model_inputs(model, prompts, encoder, prepend_bos=prepend_bos, truncate=truncate)
+        )
+        return Run(inputs, [], json, model.default_bos if prepend_bos is None else bool(prepend_bos))
+    cache = plain(prompts)
+    tokens, held = Tokens.of(cache), layout.tokenizer_json_of(cache)
+    _require_repeatable(cache, model, held, json)
+    if prepend_bos not in (None, cache.attrs["prepend_bos"]):
+        raise ValueError(f"A cache's prompts are already tokens. Leave {argument('prepend_bos', prepend_bos)} out.")
+    given = [tokens.of_prompt(i)[:length] for i, length in enumerate(tokens.given_lengths)]
+    edits = kept_edits(cache)
+    if edits and any(cache.attrs[size] != getattr(model, size) for size in ("n_layers", "n_heads", "d_model")):
+        raise ValueError(
+            f"This cache has edits for {cache.attrs['model']!r}, whose sizes are not those of {model.name!r}. "
+            "Give the prompts themselves."
+        )
+    inputs = model_inputs(model, given, encoder, prepend_bos=None, truncate=truncate)
+    return Run(inputs, edits, json or held, cache.attrs["prepend_bos"])
+
+
+def _require_repeatable(cache: xr.DataTree, model: Model, held: bytes | None, own: bytes | None) -> None:
+    cause = ""
+    if "hooks" in cache.attrs:
+        cause = "was made under your own hooks, which it does not keep"
+    elif not layout.has_token_ids(cache):
+        cause = "does not know its tokens"
+    elif held and own:
+        cause = "was made with another tokenizer" * (held != own and vocabulary_hash(held) != vocabulary_hash(own))
+    elif (held or own) and not same_model(cache.attrs["fingerprint"], model.identity.fingerprint):
+        cause = "is of another model, and only one of the two has a tokenizer to compare"
+    if cause:
+        raise ValueError(f"This cache {cause}, so it cannot stand for its prompts. Give the prompts themselves.")

@@ -1,0 +1,65 @@
+"""What `patch` measures in each prompt: a token, a set of tokens, or a string of several."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from entoscope.cache import selectors
+from entoscope.interventions.runs import Run
+from entoscope.lenses.targets import as_list, in_prompt_order, unmasked
+
+
+class Target(NamedTuple):
+    ids: np.ndarray  # [prompt, step, member], padded with -1: before a prompt's first step, and after its last member
+    texts: np.ndarray
+
+    @property
+    def is_single(self) -> bool:
+        return self.ids.shape[1:] == (1, 1)
+
+    def tail(self, prompt: int) -> np.ndarray:
+        """The tokens that must follow the prompt for all the steps to be predicted."""
+        ids = self.ids[prompt, :-1, 0]
+        return ids[ids >= 0]
+
+
+def read_target(given: Any, name: str, run: Run, vocab: int) -> Target:
+    count, vocabulary = len(run.inputs), run.vocabulary
+    items = _for_each_prompt(given, name, count)
+    rows, texts = [], []
+    for prompt, item in enumerate(items):
+        if isinstance(item, str):
+            rows.append(np.array(vocabulary.spelling(item, run.inputs[prompt], vocab))[:, None])
+            texts.append(item)
+            continue
+        members = [each for each in map(unmasked, as_list(item)) if each not in (-1, "")]
+        if not members:
+            raise ValueError(f"{name} has no token for prompt {prompt}. Give one, or leave that prompt out.")
+        rows.append(np.unique([vocabulary.token_id(each, vocab) for each in members])[None])
+        texts.append(" or ".join(vocabulary.labels(rows[-1][0][:8])) + " or ..." * (rows[-1].size > 8))
+    ids = np.full((count, *np.max([row.shape for row in rows], axis=0)), -1)
+    for padded, row in zip(ids, rows, strict=True):
+        padded[-len(row) :, : row.shape[1]] = row
+    return Target(ids, np.array(texts, dtype=object))
+
+
+def _for_each_prompt(given: Any, name: str, count: int) -> list[Any]:
+    if isinstance(given, xr.DataArray) and given.ndim:
+        if "prompt" not in given.dims or given.ndim > 2 or "position" in given.dims:
+            raise ValueError(
+                f"{name} is over {given.dims}. Give it over 'prompt', and for sets over one more dimension."
+            )
+        order = selectors.prompt_places(given, xr.DataArray(np.arange(count), dims="prompt"), name, None)
+        items = given.transpose("prompt", ...).values[order].tolist()
+        size = given.sizes["prompt"]
+    elif isinstance(given, list | tuple | range) or bool(getattr(given, "ndim", False)):
+        items = in_prompt_order(given, name)
+        size = len(items)
+    else:
+        return [given.item() if hasattr(given, "item") else given] * count
+    if size != count:
+        raise ValueError(
+            f"{name} has {size} values for {count} prompts. Give one for each; for a set of tokens, a list for each."
+        )
+    return items
