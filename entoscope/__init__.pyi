@@ -35,6 +35,7 @@ from .model.loading import load as load
 from .model.tokenizing import tokenize as tokenize
 from .plots.attention import plot_attention as plot_attention
 from .plots.attribution import plot_attribution as plot_attribution
+from .plots.effects import plot_effects as plot_effects
 from .plots.evaluation import plot_evaluation as plot_evaluation
 from .plots.lens import plot_lens as plot_lens
 from .plots.page import save_html as save_html

@@ -41,7 +41,7 @@ class Grid(NamedTuple):
 def arrange(data: xr.Dataset, filled: xr.DataArray, x: Dims, y: Dims) -> Grid:
     """Lay out the dimensions of `filled`, less those of size 1. Rows and columns with nothing in them are left out."""
     data = _with_plain_labels(data)
-    named = [[dims] if isinstance(dims, str) else list(dims or ()) for dims in (x, y)]
+    named = [listed(x), listed(y)]
     for dim in (*named[0], *named[1]):
         if dim not in filled.dims or (dim in named[0] and dim in named[1]):
             raise ValueError(f"{dim!r} cannot be that axis. Give x and y different dimensions among {filled.dims}.")
@@ -54,6 +54,10 @@ def arrange(data: xr.Dataset, filled: xr.DataArray, x: Dims, y: Dims) -> Grid:
     if not present.any():
         raise ValueError("There is nothing to draw: every cell is empty. Check the selection.")
     return Grid(data, _side(data, down, present.any(1)), _side(data, across, present.any(0)))
+
+
+def listed(dims: Dims) -> list[str]:
+    return [dims] if isinstance(dims, str) else list(dims or ())
 
 
 def _with_plain_labels(data: xr.Dataset) -> xr.Dataset:
@@ -86,7 +90,8 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
             if dim not in dims and len(set(data[coord].values.flat)) == 1:
                 continue
             tokens = _matrix(data[coord], data, dims, [], ()).ravel()
-            labels = [f"{label} {show_spaces(shorten(token))}" for label, token in zip(labels, tokens, strict=True)]
+            shown = (f" {show_spaces(shorten(token))}" if token else "" for token in tokens)
+            labels = [label + token for label, token in zip(labels, shown, strict=True)]
     if "generated" in data.coords and data["generated"].dims and set(data["generated"].dims) <= set(dims):
         marks = _matrix(data["generated"], data, dims, [], ()).ravel()
         labels = [
@@ -100,6 +105,8 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
 def _name(prefix: str, value: Any) -> str:
     if isinstance(value, int):
         return f"{prefix}{value}"
+    if isinstance(value, float):
+        return f"{value:g}"
     return show_spaces(value) if isinstance(value, str) and value.startswith(" ") else str(value)
 
 
@@ -108,17 +115,28 @@ def describe(data: xr.Dataset | xr.DataArray, names: Sequence[Hashable]) -> list
     facts = []
     for name in (str(name) for name in names if name in data.coords and not data[name].dims):
         value = data[name].item()
-        shown = show_spaces(str(value)) if name == "target" else value
+        shown = show_spaces(str(value)) if name == "target" else f"{value:g}" if isinstance(value, float) else value
         facts.append(str(value) if name in ("site", "circuit") else f"{name.replace('_', ' ')} {shown}")
         if name == "position" and "input_str_token" in data.coords and not data["input_str_token"].dims:
-            facts[-1] += f" ({show_spaces(data['input_str_token'].item())})"
+            facts[-1] += f" ({show_spaces(token)})" if (token := data["input_str_token"].item()) else ""
     return facts
+
+
+def measured(data: xr.Dataset | xr.DataArray) -> str:
+    """The target less any versus, each as its token if all the prompts have the same."""
+    tokens = {name: set(data[name].values.flat) - {""} for name in ("target", "versus") if name in data.coords}
+    return " − ".join(show_spaces(str(*each)) if len(each) == 1 else name for name, each in tokens.items())
+
+
+def model_of(attrs: Mapping[Any, Any]) -> list[str]:
+    """The model's short name, if it is known."""
+    model = [str(attrs["model_name"]).rpartition("/")[2]] if "model_name" in attrs else []
+    return [attrs["model_title"]] if "model_title" in attrs else model
 
 
 def title_of(data: xr.Dataset | xr.DataArray, attrs: Mapping[Any, Any]) -> str:
     """The lens, the model, and whatever was selected down to one value."""
     lens = str(attrs.get("lens", "lens")).replace("_", " ").capitalize()
-    model = [str(attrs["model_name"]).rpartition("/")[2]] if "model_name" in attrs else []
-    model = [attrs["model_title"]] if "model_title" in attrs else model
+    edit = [attrs["edit_title"]] if "edit_title" in attrs else []
     scalars = ("site", "circuit", "side", "layer", "head", "neuron", "position", "target", "token_set")
-    return f"{lens}: {', '.join([*model, *describe(data, scalars)])}"
+    return f"{lens}: {', '.join([*model_of(attrs), *describe(data, scalars), *edit])}"

@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from entoscope.plots import style
-from entoscope.plots.arrange import arrange
-from entoscope.plots.heatmap import heatmap, numbers, places
+from entoscope.plots.arrange import arrange, measured
+from entoscope.plots.heatmap import diverging
 from entoscope.plots.style import Spec
 
 if TYPE_CHECKING:
@@ -20,19 +20,18 @@ def plot_attribution(result: xr.Dataset, *, value: str = "attention") -> "Figure
     """The result of `attribute`, averaged over its prompts and positions.
 
     `value="attention"` is a grid of heads by layer. `"mlp"` is a bar for each layer or, where the result has neurons,
-    for the 30 that add or take away most.
+    for the 30 that add or take away most. The subtitle gives the sum of each part, with `edits` for an edited run.
     """
     if not isinstance(result, xr.Dataset) or "total" not in result:
         raise ValueError(f"This {type(result).__name__} is not an attribution. Pass the result of attribute.")
     if value not in ("attention", "mlp") or value not in result:
         raise ValueError(f"There is no {value!r} to draw. Use 'attention' or 'mlp'.")
     rows, mean = int(result["total"].count()), result.mean(result["total"].dims)
-    tokens = {name: set(result[name].values.flat) - {""} for name in ("target", "versus") if name in result.coords}
-    what = " − ".join(style.show_spaces(*each) if len(each) == 1 else name for name, each in tokens.items())
+    what = measured(result)
     what += " − mean" if what and result.attrs.get("logit_of") == "target − mean" else ""
     title = f"Attribution of the logit: {what or result.attrs.get('logit_of', 'target')}"
     title += f", mean of {rows} {'positions' if 'position' in result.dims else 'prompts'}" if rows > 1 else ""
-    parts = [name for name in ("attention", "mlp", "embedding", "bias") if name in mean]
+    parts = [name for name in ("attention", "mlp", "embedding", "bias", "edits") if name in mean]
     subtitle = f"total {float(mean['total']):.2f}: " + ", ".join(f"{n} {float(mean[n].sum()):.2f}" for n in parts)
     shares = mean[value] if "layer" in mean[value].dims else mean[value].expand_dims("layer")
     return style.figure((_heads if value == "attention" else _bars)(shares, title, subtitle))
@@ -41,12 +40,7 @@ def plot_attribution(result: xr.Dataset, *, value: str = "attention") -> "Figure
 def _heads(shares: xr.DataArray, title: str, subtitle: str) -> Spec:
     shares = shares if "head" in shares.dims else shares.expand_dims("head")
     grid = arrange(shares.to_dataset(), shares.notnull(), "head", "layer")
-    z = grid.values(shares)
-    limit = float(np.nanmax(np.abs(z))) or 1.0
-    labels = np.where(np.abs(z) >= limit / 20, numbers(z, ".2f"), "")
-    colours = {"colorscale": "RdBu", "zmin": -limit, "zmax": limit, "zmid": 0}
-    colours["colorbar"] = {"title": {"text": "logit added", "side": "right"}}
-    return heatmap(grid, title, z, places(grid) + "<br>" + numbers(z, ".4g"), labels, colours, subtitle=subtitle)
+    return diverging(grid, title, grid.values(shares), "logit added", subtitle)
 
 
 def _bars(shares: xr.DataArray, title: str, subtitle: str) -> Spec:

@@ -1,5 +1,6 @@
 """A grid of coloured, labelled cells."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,24 @@ def heatmap(
         layout["margin"]["t"] = 150
         layout["title"] |= {"y": 1, "yanchor": "top", "pad": {"t": 16}}
     return {"data": [trace], "layout": layout}
+
+
+def diverging(grid: Grid, title: str, z: np.ndarray, quantity: str, subtitle: str) -> Spec:
+    """Red below zero and blue above. Cells that are next to nothing have no label."""
+    hover, limit = places(grid), largest(z)
+    labels = np.where(np.abs(z) >= limit / 20, numbers(z, decimals(z)), "")
+    colours = {"colorscale": "RdBu", "zmin": -limit, "zmax": limit, "zmid": 0}
+    colours["colorbar"] = {"title": {"text": style.as_text(quantity), "side": "right"}}
+    return heatmap(grid, title, z, hover + "<br>" + numbers(z, ".4g"), labels, colours, subtitle=subtitle)
+
+
+def largest(z: np.ndarray) -> float:
+    return float(np.abs(z[np.isfinite(z)]).max(initial=0)) or 1.0
+
+
+def decimals(z: np.ndarray) -> str:
+    """A format that shows at least two digits of the largest value."""
+    return f"z.{max(2, 1 - math.floor(math.log10(largest(z))))}f"
 
 
 def places(grid: Grid) -> np.ndarray:

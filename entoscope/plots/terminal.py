@@ -1,4 +1,4 @@
-"""Lenses' results and tokens, in a terminal."""
+"""Lenses' results, effects and tokens, in a terminal."""
 
 from collections.abc import Mapping
 
@@ -9,11 +9,14 @@ from rich.console import Console
 from rich.text import Text
 
 from entoscope.plots.arrange import Grid, title_of
+from entoscope.plots.effects import lay_out
+from entoscope.plots.heatmap import decimals, largest, numbers
 from entoscope.plots.lens import lens_grid
 from entoscope.plots.style import LONGEST_LABEL, TOKEN_COLOURS, printable, shorten, show_spaces
 from entoscope.text.labels import escape
 
 _STYLES = ("dim", "", "black on #c6dbef", "black on #6baed6", "white on #1764ab", "bold white on #08306b")
+_NEGATIVE_STYLES = ("dim", "", "black on #fddbc7", "black on #f4a582", "white on #b2182b", "bold white on #67001f")
 _STYLE_FROM = (0.05, 0.15, 0.3, 0.55, 0.8)
 
 
@@ -46,6 +49,17 @@ def print_lens(result: xr.Dataset, console: Console) -> None:
         _print_table(console, title, grid, grid.columns.labels, cells, probability)
 
 
+def print_effects(result: xr.Dataset, console: Console) -> None:
+    """The grid of `plot_effects`."""
+    grid, z, _, title, subtitle = lay_out(result)
+    cells = np.where(np.isnan(z), "", numbers(z, decimals(z)))
+    width = max(map(len, cells.flat))
+    aligned = [[cell.rjust(width) for cell in row] for row in cells.tolist()]
+    headers = [label.rjust(width) for label in grid.columns.labels] if grid.columns.dims else ["effect"]
+    across = f", {grid.columns.title} across" if grid.columns.dims else ""
+    _print_table(console, f"{title} ({subtitle}){across}", grid, headers, aligned, z / largest(z))
+
+
 def print_tokens(tables: Mapping[str, xr.Dataset], console: Console) -> None:
     """Each token above its id, on as many lines as that takes."""
     for name, tokens in tables.items():
@@ -72,7 +86,9 @@ def _print_table(
     margin = max(map(cell_len, labels))
     room = max(console.width - margin, 4) if console.is_terminal else 10**9
     widths = [min(max(map(cell_len, column)) + 2, room) for column in zip(headers, *cells, strict=True)]
-    styles = [["bold"] * len(headers), *np.array(_STYLES)[np.digitize(np.nan_to_num(shade), _STYLE_FROM)].tolist()]
+    depth = np.digitize(np.abs(np.nan_to_num(shade)), _STYLE_FROM)
+    shades = np.where(shade < 0, np.array(_NEGATIVE_STYLES)[depth], np.array(_STYLES)[depth])
+    styles = [["bold"] * len(headers), *shades.tolist()]
     console.print(Text(title, "bold"), soft_wrap=not console.is_terminal)
     for part in _parts(widths, room):
         lines = [Text()]

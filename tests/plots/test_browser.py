@@ -107,6 +107,15 @@ def test_attribution_and_evaluation(show):
     assert "1.5" in hover(page, ".heatmap-label") and "3" in hover(page, ".point")
 
 
+def test_effects(show):
+    coords = {"input_str_token": ("position", AWKWARD), "position": range(7), "target": "<b>", "<i>": "$x$"}
+    effect = xr.DataArray(np.arange(1.0, 15).reshape(2, 7), coords, ("layer", "position"), name="<b>")
+    page = show([es.plot_effects(effect), es.plot_effects(effect[0])])
+    assert texts(page, ".xtick text") == [f"{i} {token}" for i, token in enumerate(AWKWARD)] * 2
+    assert texts(page, ".gtitle") == ["<b>: <b>"] * 2 and texts(page, ".gtitle-subtitle") == ["<i> $x$"] * 2
+    assert "layer 0, position 0 <b>1" in hover(page, ".heatmap-label") and "0 <b>1" in hover(page, ".point")
+
+
 def test_tokens(show):
     tokenizer = es.train_bpe("a", 300, special_tokens=AWKWARD[:6])
     page = show(es.plot_tokens({"<i>": tokenizer}, "".join(AWKWARD[:6]) + " "))

@@ -1,0 +1,88 @@
+"""What an edit does to a prediction, for each cell of a sweep."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from entoscope.plots import style
+from entoscope.plots.arrange import Dims, Grid, arrange, describe, listed, measured, model_of
+from entoscope.plots.heatmap import diverging, places
+from entoscope.plots.style import Spec
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_OF_PROMPTS = ("prompt", "prompt_length", "input_str_token", "target", "versus")
+
+
+class Effects(NamedTuple):
+    grid: Grid
+    z: np.ndarray
+    quantity: str
+    title: str
+    subtitle: str
+
+
+def plot_effects(result: xr.Dataset | xr.DataArray, x: Dims = None, y: Dims = None) -> "Figure":
+    """The `effect` of `patch`, or an array made from it: a grid that diverges around zero, or a line.
+
+    `x` and `y` each name one or more dimensions; those left over share the rows. Prompts are averaged, unless one of
+    them names `prompt`.
+    """
+    effects = lay_out(result, x, y)
+    grid, z, quantity, title, subtitle = effects
+    is_line = len(grid.rows.dims + grid.columns.dims) == 1 and not y
+    return style.figure(_line(effects) if is_line else diverging(grid, title, z, quantity, subtitle))
+
+
+def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
+    values = result.get("effect") if isinstance(result, xr.Dataset) else result
+    if not isinstance(values, xr.DataArray) or values.dtype.kind not in "fiu":
+        raise ValueError(
+            f"This {type(result).__name__} holds no effects. Pass the result of patch, or a DataArray of numbers such "
+            "as result.effect.mean('prompt')."
+        )
+    values, facts = values.astype(float).compute(), []
+    quantity, metric = str(values.name or "effect"), str(result.attrs.get("metric", "")).replace("_", " ")
+    title = quantity.capitalize() + {"": "", "kl": " as KL divergence"}.get(metric, f" on the {metric}")
+    title += f": {what}" if (what := measured(values)) else ""
+    if "baseline" in getattr(result, "data_vars", ()) and metric != "kl":
+        facts.append(f"{'mean ' * (result['baseline'].size > 1)}baseline {float(result['baseline'].mean()):.3g}")
+    if values.sizes.get("prompt", 1) > 1 and "prompt" not in (*listed(x), *listed(y)):
+        counts = values.count("prompt").values
+        most = int(counts.max(initial=0))
+        facts.insert(0, f"mean of {'up to ' * bool((counts[counts > 0] < most).any())}{most} prompt{'s' * (most != 1)}")
+        values = _averaged(values)
+    grid = arrange(values.to_dataset(name="effect"), values.notnull(), x, y)
+    chosen = [name for name in grid.data.coords if name not in (*_OF_PROMPTS, "site")]
+    subtitle = ", ".join([*model_of(result.attrs), *describe(grid.data, ["site", *chosen]), *facts])
+    return Effects(grid, grid.values(grid.data["effect"]), quantity, title, subtitle)
+
+
+def _averaged(values: xr.DataArray) -> xr.DataArray:
+    """A position keeps its token if all the prompts that reach it agree."""
+    mean = values.mean("prompt")
+    if "input_str_token" not in values.coords or "prompt" not in values["input_str_token"].dims:
+        return mean
+    tokens = values["input_str_token"].variable.fillna("").transpose(..., "prompt")
+    distinct = [set(each) - {""} for each in tokens.values.reshape(-1, values.sizes["prompt"])]
+    agreed = np.array([each.pop() if len(each) == 1 else "" for each in distinct], dtype=object)
+    return mean.assign_coords(input_str_token=(tokens.dims[:-1], agreed.reshape(tokens.shape[:-1])))
+
+
+def _line(effects: Effects) -> Spec:
+    grid, z, quantity, title, subtitle = effects
+    side = grid.columns if grid.columns.dims else grid.rows
+    (dim,), values, hover = side.dims, z.ravel(), places(grid).ravel()
+    labels = grid.data[dim].values[side.kept]
+    if labels.dtype.kind in "fiu" and dim not in ("position", "key_position"):  # drawn to scale
+        order = np.argsort(labels)
+        labels, values, hover = labels[order], values[order], hover[order]
+        across = style.index_axis(side.title, labels) if labels.dtype.kind != "f" else style.axis(side.title)
+    else:
+        labels, across = style.categories(side.labels), style.axis(side.title, type="category")
+    line = style.line(quantity, labels, values, 0)
+    line |= {"hovertext": hover, "hovertemplate": "%{hovertext}<br>%{y:.4~g}<extra></extra>"}
+    up = style.axis(quantity, zeroline=True, zerolinecolor="#888", rangemode="tozero")
+    return {"data": [line], "layout": style.layout(title, subtitle, height=420, xaxis=across, yaxis=up)}
