@@ -81,6 +81,13 @@ def test_in_a_terminal_the_table_is_coloured_fits_and_shows_tokens_as_text():
         (["tokens", "a", "--model", "./nothing", "--html", "out.pdf"], "--html out.pdf would hold HTML"),
         (["lens", "--cache", "s", "--model", "a", "--model", "b"], "--model has no effect"),
         (["lens", "--cache", "nothing"], "no store at"),
+        (["lens", "a", "--ablate", "9"], "--ablate '9' is not a head"),
+        (["lens", "a", "--ablate", "9.8,"], "--ablate '' is not a head"),
+        (["lens", "--cache", "s", "--ablate", "9.8"], "--ablate has no effect"),
+        (["lens", "--lens", "parameter", "--ablate", "9.8"], "--ablate has no effect"),
+        (["patch", "a", "b"], "--target"),
+        (["patch", "a", "b", "--target", "c", "--model", "./nothing", "--site", "z"], "Unknown site"),
+        (["patch", "a", "b", "--target", "c", "--model", "./nothing", "--csv", "a.png"], "would hold CSV"),
         (["record", "nothing.txt", "s"], "nothing.txt: No such file"),
         (["record", ".", "prompts.txt"], "Give the prompts first"),
         (["lens", Path(__file__).parent / "cache/formats/1.zarr"], "Write --cache"),
@@ -168,3 +175,79 @@ def test_the_names_of_groups_and_lenses_stay_text_in_a_terminal(cache):
     console = Console(file=io.StringIO())
     print_lens(result, console)
     assert "\x1b" not in console.file.getvalue() and r"a\u001b[2J" in console.file.getvalue()
+
+
+def last_logits(text, hooks=()):
+    """From plain transformers. Each hook changes a module's input in place."""
+    model = tiny.fresh()
+    for path, hook in hooks:
+        model.get_submodule(path).register_forward_pre_hook(lambda _, inputs, hook=hook: hook(inputs[0][0]))
+    with torch.no_grad():
+        return model(torch.tensor([[0, *tiny.tokenizer().encode(text, add_special_tokens=False)]])).logits[0, -1]
+
+
+def of_head(head):
+    size = tiny.WIDTH // tiny.HEADS
+    return np.s_[:, head * size : (head + 1) * size]
+
+
+@pytest.mark.parametrize(
+    ("site", "module", "axis"), [("resid.pre", "", "position"), ("attn.z", ".attn.c_proj", "head")]
+)
+def test_patch_writes_the_clean_run_into_the_corrupt_one(run, folder, tmp_path, site, module, axis):
+    a, b = tiny.tokenizer().convert_tokens_to_ids(["a", "b"])
+
+    def difference(text, *hooks):
+        logits = last_logits(text, hooks)
+        return float(logits[a] - logits[b])
+
+    files = ["--csv", tmp_path / "a.csv", "--html", tmp_path / "a.html"]
+    asked = ["--target", "a", "--versus", "b", "--site", site, "--model", folder, "--prepend-bos"]
+    status, out, _ = run("patch", "the cat!", "the\x1b!", *asked, *files)
+    table, clean, corrupt = pd.read_csv(tmp_path / "a.csv"), difference("the cat!"), difference("the\x1b!")
+    assert status == 0 and len(table) == tiny.LAYERS * 4 and out.replace("\n", "").isprintable()
+    np.testing.assert_allclose(table[["clean", "corrupt"]].iloc[0], [clean, corrupt], atol=1e-4)
+    assert f"{clean:.2f}  <s>|the|␣cat|!" in out.splitlines()[0] and f"{corrupt:.2f}" in out.splitlines()[1]
+    assert f"clean {round(clean, 2):g}" in (tmp_path / "a.html").read_text(encoding="utf-8")
+    printed = [float(cell) for line in out.splitlines()[-tiny.LAYERS :] for cell in line.split()[1:]]
+    np.testing.assert_allclose(printed, table.effect, atol=0.006)
+    for layer, index, effect in table[["layer", axis, "effect"]].itertuples(index=False):
+        path, kept, part = f"transformer.h.{layer}{module}", [], of_head(index) if axis == "head" else index
+        difference("the cat!", (path, kept.append))
+        patched = difference("the\x1b!", (path, lambda x, kept=kept, part=part: x.__setitem__(part, kept[0][part])))
+        assert effect == pytest.approx(patched - corrupt, abs=1e-4)
+
+
+@pytest.mark.parametrize("site", ["embed", "attn.pattern", "mlp.post"])
+def test_patch_takes_other_sites_and_a_target_alone(run, folder, tmp_path, site):
+    asked = ["--target", "a", "--site", site, "--model", folder, "--prepend-bos", "--csv", tmp_path / "a.csv"]
+    status, out, _ = run("patch", "the cat!", "the?!", *asked)
+    table = pd.read_csv(tmp_path / "a.csv")
+    expected = last_logits("the cat!").log_softmax(0)[tiny.tokenizer().convert_tokens_to_ids("a")].item()
+    assert status == 0 and f"log probability {expected:6.2f}" in out and table.effect.abs().max() > 0
+    if site == "embed":
+        assert table.patched[2] == pytest.approx(expected, abs=1e-4)
+
+
+def test_patch_shows_how_prompts_of_unequal_length_are_cut(run, folder):
+    status, out, err = run("patch", "the cat", "the do", "--target", "a", "--model", folder, "--no-prepend-bos")
+    assert status == 1 and not out and "2 tokens, 'the|␣cat'" in err and "4, 'the|␣|d|o'" in err and "Reword" in err
+
+
+def test_ablate_zeroes_heads_and_says_so(run, folder, tmp_path):
+    asked = ["lens", "the cat", "--model", folder, "--prepend-bos", "--csv", tmp_path / "a.csv"]
+    status, out, _ = run(*asked, "--ablate", "0.1,1.3", "--ablate", "1.0", "--html", tmp_path / "a.html")
+    last, said = pd.read_csv(tmp_path / "a.csv").iloc[-1], "heads 0.1, 1.3, 1.0 zeroed"
+    assert status == 0 and said in out and last.edit == said and said in (tmp_path / "a.html").read_text("utf-8")
+    hooks = [
+        (f"transformer.h.{layer}.attn.c_proj", lambda x, head=head: x.__setitem__(of_head(head), 0))
+        for layer, head in [(0, 1), (1, 3), (1, 0)]
+    ]
+    assert last.probability_0 == pytest.approx(last_logits("the cat", hooks).softmax(0).max().item(), abs=1e-5)
+    for head in ("3.0", "0.4"):
+        assert f"--ablate {head} is outside this model" in run(*asked, "--ablate", head)[2]
+
+
+def test_lens_says_that_a_stores_run_was_edited(run, folder, tmp_path):
+    es.record(folder, "the cat", replace=es.place(0, "attn.z", layer=0), store=tmp_path / "s")
+    assert "edited run" in run("lens", "--cache", tmp_path / "s")[1]

@@ -13,6 +13,7 @@ import entoscope as es
 from entoscope.cli.fit import fit
 from entoscope.cli.info import info
 from entoscope.cli.lens import lens
+from entoscope.cli.patch import patch
 from entoscope.cli.record import record
 from entoscope.cli.run import run
 from entoscope.cli.tokens import tokens
@@ -49,7 +50,7 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-for command in (lens, record, info, run, tokens, fit):
+for command in (lens, patch, record, info, run, tokens, fit):
     app.command(cls=_Command)(command)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import entoscope as es
+from entoscope.cli.ablation import describe_heads, parse_heads, zeroed
 from entoscope.cli.options import (
     Bos,
     Device,
@@ -43,6 +44,10 @@ def lens(
     ] = None,
     chat: Annotated[bool, Option("--chat", help="Put the prompt through the chat template, as a user's turn.")] = False,
     generate: Annotated[int, Option(help="Continue greedily for up to this many tokens, and read those too.")] = 0,
+    ablate: Annotated[
+        list[str] | None,
+        Option(metavar="HEADS", help="Zero these heads in the run, each as LAYER.HEAD: 9.8,10.0. May be repeated."),
+    ] = None,
     html: Annotated[Path | None, Option(help="Also write the grid as a page.")] = None,
     csv: Annotated[Path | None, Option(help="Also write the top tokens as CSV.")] = None,
     prepend_bos: Bos = None,
@@ -66,8 +71,9 @@ def lens(
     require_readable(find_site(site), method)
     axes = {"layer": layer, "head": head, "neuron": neuron, "position": position}
     chosen: dict[str, Any] = {axis: parse_indices(axis, texts) for axis, texts in axes.items() if texts}
+    heads = parse_heads(ablate)
     running: dict[str, Any] = {"a prompt": prompt, "--prepend-bos": prepend_bos, "--truncate": truncate or None}
-    running |= {"--chat": chat or None, "--generate": generate or None}
+    running |= {"--chat": chat or None, "--generate": generate or None, "--ablate": ablate or None}
     if method != "tuned_lens":
         refuse({"--translators": translators}, "Only --lens tuned translates")
     if reads_weights:
@@ -87,10 +93,12 @@ def lens(
 
     def record(name: str) -> Any:
         kept: dict[str, Any] = {axis: chosen.get(axis) for axis in ("layer", "position")} | {"generate": generate}
+        named = checkpoint(name, revision, model_dtype)
         return es.record(
-            checkpoint(name, revision, model_dtype),
+            named,
             [{"role": "user", "content": prompt}] if chat else None if prompt is None else [prompt],
             site,
+            replace=zeroed(heads, named, device) if heads else None,
             prepend_bos=prepend_bos,
             truncate=truncate,
             device=device,
@@ -104,7 +112,10 @@ def lens(
             x = es.weights(source, site, **chosen)
         else:
             x = es.activations(source, site, prompt=prompt_index or 0, per_query_head=True, **chosen)
-        return getattr(es, method)(x, source, device=device, **options).compute()
+        result = getattr(es, method)(x, source, device=device, **options).compute()
+        if "edits" in source.attrs and not reads_weights:
+            result.attrs["edit_title"] = describe_heads(heads) if heads else "edited run"
+        return result
 
     if cache is not None:
         _show({cache: read(es.open_cache(cache))}, html, csv)

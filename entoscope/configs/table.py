@@ -1,4 +1,4 @@
-"""A lens's result as a table, and as CSV."""
+"""Results as tables, and as CSV."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -29,8 +29,15 @@ def result_table(result: xr.Dataset) -> pd.DataFrame:
     columns |= rank_columns(result, tuple(sizes))
     for name in ("target_probability", "target_rank") if "target" in result.dims else ():
         columns |= {f"{name}_{i}": flat(result[name].isel(target=i)) for i in range(result.sizes["target"])}
-    table = pd.DataFrame(columns)
+    table = pd.DataFrame(columns | ({"edit": result.attrs["edit_title"]} if "edit_title" in result.attrs else {}))
     return table[flat(result["input_token"]) >= 0] if "input_token" in result.coords else table
+
+
+def effects_table(result: xr.Dataset) -> pd.DataFrame:
+    """One line for each cell of one prompt's sweep."""
+    dims = list(result["effect"].dims)
+    names = ["site", *dims, *["input_str_token"] * ("position" in dims), "effect", "patched"]
+    return result.to_dataframe(dims).reset_index()[names]
 
 
 def rank_columns(result: xr.Dataset, dims: tuple[Hashable, ...]) -> dict[str, np.ndarray]:

@@ -1,0 +1,70 @@
+"""`entoscope patch`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import entoscope as es
+from entoscope.cli.options import Bos, Device, Model, ModelDtype, Revision, checkpoint, require_outputs
+
+
+def patch(
+    clean: Annotated[str, Argument(help="The text whose activations are taken.")],
+    corrupt: Annotated[str, Argument(help="The text into whose run they are written. It has as many tokens.")],
+    target: Annotated[str, Option(help="The answer to measure, by its exact text, with any leading space.")],
+    versus: Annotated[str | None, Option(help="Another answer, whose value is subtracted.")] = None,
+    site: Annotated[str, Option(help="What to patch. A site with heads is patched a head at a time.")] = "resid.pre",
+    html: Annotated[Path | None, Option(help="Also write the grid as a page.")] = None,
+    csv: Annotated[Path | None, Option(help="Also write the effects as CSV.")] = None,
+    model: Model = "gpt2",
+    prepend_bos: Bos = None,
+    revision: Revision = None,
+    model_dtype: ModelDtype = None,
+    device: Device = None,
+) -> None:
+    """Show which of a clean run's activations restore its answer in a corrupt run."""
+    require_outputs(html, csv)
+
+    from entoscope.interventions.runs import run_of
+    from entoscope.model.forms import as_model
+    from entoscope.plots.style import show_spaces
+    from entoscope.sites import find_site
+
+    row = find_site(site)
+    live = as_model(checkpoint(model, revision, model_dtype), device)
+    run = run_of(live, [clean, corrupt], live.encoder(None), prepend_bos)
+    cut = [show_spaces("|".join(run.vocabulary.labels(ids))) for ids in run.inputs]
+    if run.lengths[0] != run.lengths[1]:
+        raise ValueError(
+            f"The clean prompt has {run.lengths[0]} tokens, '{cut[0]}', and the corrupt one has {run.lengths[1]}, "
+            f"'{cut[1]}', so their positions do not match. Reword one until both have as many; `entoscope tokens` "
+            "shows how a text is cut."
+        )
+    cache = es.record(live, [clean], row.name, prepend_bos=prepend_bos)
+    measure: dict[str, Any] = {"target": target, "versus": versus, "prepend_bos": prepend_bos}
+    unedited = es.patch(live, [clean], add=es.place(0, row.name), **measure)["baseline"].item()
+    over = ["layer"] * row.layered + ["head" if "head" in row.axes else "position"]
+    result = es.patch(live, [corrupt], replace=es.activations(cache, row.name), over=over, **measure)
+    _show(result.isel(prompt=0), unedited, cut, html, csv)
+
+
+def _show(result: Any, clean: float, cut: list[str], html: Path | None, csv: Path | None) -> None:
+    from rich.console import Console
+
+    from entoscope.configs.table import csv_text, effects_table
+    from entoscope.files import write_text
+    from entoscope.plots.style import printable
+    from entoscope.plots.terminal import print_effects
+
+    values, metric = {"clean": clean, "corrupt": result["baseline"].item()}, result.attrs["metric"]
+    metric += "_difference" * ("versus" in result.coords)
+    result = result.drop_vars("baseline")
+    if html:  # a figure names its scalar coordinates
+        es.save_html(es.plot_effects(result.assign_coords({k: round(v, 2) for k, v in values.items()})), html)
+    if csv:
+        write_text(csv, csv_text(effects_table(result).assign(**values, metric=metric)))
+    for (name, value), tokens in zip(values.items(), cut, strict=True):
+        print(f"{name + ':':<8} {metric.replace('_', ' ')} {value:6.2f}  {printable(tokens)}")
+    print()
+    print_effects(result, Console())
