@@ -16,6 +16,7 @@ from entoscope.kernels.devices import to_tensor
 from entoscope.kernels.projections import without_span
 from entoscope.model.checks import Place
 from entoscope.model.interface import Model
+from entoscope.model.reaching import Prepared
 from entoscope.model.taps import Batch, Tap, first_block
 from entoscope.sites import SITES, Site
 
@@ -55,10 +56,13 @@ class Editor:
         taps = []
         for (name, layer), edits in self.places.items():
             if edits := [edit for edit in edits if edit.applies(layer, cells, len(rows)).any()]:
-                taps.append(
-                    Tap(SITES[name], layer, functools.partial(self._write, edits, layer, rows, cells), writes=True)
-                )
+                site, write = SITES[name], functools.partial(self._write, edits, layer, rows, cells)
+                act = write if site.space else Prepared(write, functools.partial(self._find_mask, layer))
+                taps.append(Tap(site, layer, act, writes=True))
         return taps
+
+    def _find_mask(self, layer: int, batch: Batch) -> None:
+        self._model.first_visible_keys(layer, int(batch.positions.max()) + 1)
 
     def first_changes(
         self, rows: np.ndarray, cells: Cells, positions: np.ndarray, baseline: Mapping[Place, Tensor]

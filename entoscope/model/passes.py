@@ -14,7 +14,7 @@ from entoscope.internals.of_torch import children, own_tensors
 from entoscope.kernels.devices import plain_arithmetic
 from entoscope.model import parameters, precision
 from entoscope.model.hook_points import hook_point
-from entoscope.model.reaching import at_softmax, in_order
+from entoscope.model.reaching import Deliver, Prepared, at_softmax, in_order
 from entoscope.model.taps import Batch, Start, Tap
 from entoscope.model.user_code import Hook, UserCode, forwards_replaced, lent, muted
 from entoscope.model.wrapping import Bridge
@@ -81,12 +81,19 @@ class Runner:
                 return stream
             taps, output = [tap for tap in taps if tap.layer >= start.layer], start.as_output(stream)
             skipped = dict.fromkeys(list(self.bridge.blocks)[: start.layer], lambda *_, **__: output)
-        taps = in_order(taps if logits else [*taps, Tap(BLOCK_OUTPUT, self.n_layers - 1, finish)])
-        calls = [0] * len(taps)
+        taps = taps if logits else [*taps, Tap(BLOCK_OUTPUT, self.n_layers - 1, finish)]
+        taps = in_order(taps, under_hooks=user_hooks and bool(self.user_code.places))
+        for act in (tap.act for tap in taps if isinstance(tap.act, Prepared)):
+            act.prepare(batch)
+        calls, late = [0] * len(taps), dict[nn.Module, list[Deliver]]()
         with self.prepared(in_float32=in_float32, user_hooks=user_hooks), contextlib.ExitStack() as stack:
-            stack.enter_context(forwards_replaced(skipped))
             for index, tap in enumerate(taps):
-                stack.enter_context(self._tapped(tap, batch, calls, index, late_patterns))
+                deliver = self._deliverer(tap, batch, calls, index)
+                if late_patterns and tap.site.space is None:
+                    late.setdefault(self.bridge.blocks[tap.layer].attn, []).append(deliver)
+                else:
+                    stack.enter_context(self._hooked(tap, deliver))
+            stack.enter_context(forwards_replaced(skipped | {each: at_softmax(each, late[each]) for each in late}))
             with contextlib.suppress(_Finished), torch.set_grad_enabled(gradients):
                 final.append(self.bridge(batch.tokens.to(self.device), **{"use_cache": False} | inputs))
         for tap, count in zip(taps, calls, strict=True):
@@ -116,8 +123,7 @@ class Runner:
                 stack.enter_context(precision.InFloat32())
             yield
 
-    @contextlib.contextmanager
-    def _tapped(self, tap: Tap, batch: Batch, calls: list[int], index: int, late_patterns: bool) -> Iterator[None]:
+    def _deliverer(self, tap: Tap, batch: Batch, calls: list[int], index: int) -> Deliver:
         factor = parameters.residual_multiplier(self.bridge) if tap.site.scaled else 1.0
         thread = threading.current_thread()
 
@@ -132,11 +138,10 @@ class Runner:
             new = new if factor == 1.0 else new / factor
             return new.flatten(0, 1) if value.ndim == 2 else new
 
-        if late_patterns and tap.site.space is None:
-            attention = self.bridge.blocks[tap.layer].attn
-            with forwards_replaced({attention: at_softmax(attention, deliver)}):
-                yield
-            return
+        return deliver
+
+    @contextlib.contextmanager
+    def _hooked(self, tap: Tap, deliver: Deliver) -> Iterator[None]:
         point = hook_point(self.hooks, tap.site, tap.layer)
         handle = point.add_hook(deliver)
         try:

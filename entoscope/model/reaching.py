@@ -1,5 +1,6 @@
 """Making a write reach all that follows it, where a bridge's hook point does not."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,14 +10,27 @@ from torch.overrides import TorchFunctionMode
 from entoscope.model.taps import Batch, Tap
 from entoscope.sites import BLOCK_OUTPUT, SITES
 
+Deliver = Callable[[Tensor], Tensor | None]
+
 _ORDER = {name: i for i, name in enumerate(SITES)}
 _MIDDLE, _LAST_PART = SITES["resid.mid"], SITES["mlp.out"]
 
 
-def in_order(taps: Sequence[Tap]) -> list[Tap]:
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A tap's `act` that needs a pass of its own. One pass cannot run inside another, so `prepare` is called first."""
+
+    act: Callable[[Tensor, Batch], Tensor | None]
+    prepare: Callable[[Batch], object]
+
+    def __call__(self, value: Tensor, batch: Batch) -> Tensor | None:
+        return self.act(value, batch)
+
+
+def in_order(taps: Sequence[Tap], *, under_hooks: bool) -> list[Tap]:
     """`taps` as a pass meets them, since two sites may share a hook point; with what carries their writes on."""
     for layer in {tap.layer for tap in taps if tap.writes and tap.site == _MIDDLE}:
-        taps = _through_skip_connection(taps, layer)
+        taps = (_through_last_part if under_hooks else _through_skip_connection)(taps, layer)
     return sorted(taps, key=lambda tap: _ORDER[tap.site.name])
 
 
@@ -31,23 +45,35 @@ def _through_skip_connection(taps: Sequence[Tap], layer: int) -> list[Tap]:
     return [Tap(BLOCK_OUTPUT, layer, total, writes=True), *taps, *keep]
 
 
+def _through_last_part(taps: Sequence[Tap], layer: int) -> list[Tap]:
+    """That sum would undo a caller's hook on the block's output. So the MLP brings the change, with more rounding."""
+    states: list[Tensor] = []
+
+    def with_change(part: Tensor, batch: Batch) -> Tensor:
+        return part + (states.pop() - states.pop())
+
+    keep = Tap(_MIDDLE, layer, lambda value, _: states.append(value))
+    return [keep, *taps, keep, Tap(_LAST_PART, layer, with_change, writes=True)]
+
+
 class _AtSoftmax(TorchFunctionMode):
-    def __init__(self, deliver: Callable[[Tensor], Tensor | None]) -> None:
+    def __init__(self, delivers: Sequence[Deliver]) -> None:
         super().__init__()
-        self._deliver = deliver
+        self._delivers = delivers
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        new = self._deliver(result) if getattr(func, "__name__", "") == "softmax" else None
-        return result if new is None else new
+        for deliver in self._delivers if getattr(func, "__name__", "") == "softmax" else ():
+            result = result if (new := deliver(result)) is None else new
+        return result
 
 
-def at_softmax(attention: nn.Module, deliver: Callable[[Tensor], Tensor | None]) -> Callable[..., Any]:
+def at_softmax(attention: nn.Module, delivers: Sequence[Deliver]) -> Callable[..., Any]:
     """A forward for an attention whose hook point shows the pattern only after it has been used."""
     forward = attention.forward
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _AtSoftmax(deliver):
+        with _AtSoftmax(delivers):
             return forward(*args, **kwargs)
 
     return run

@@ -4,6 +4,7 @@ Each row of a batch is given another row's values there. What those values decid
 """
 
 import functools
+import warnings
 
 import numpy as np
 import torch
@@ -20,7 +21,12 @@ from entoscope.sites import SITES, Site
 def unreached(runner: Runner, site: Site, *, late_patterns: bool = False) -> str | None:
     """Why the site cannot be edited rightly, if so."""
     try:
-        return _unreached(runner, site, late_patterns)
+        with warnings.catch_warnings():  # the bridge warns of the very thing that is looked for
+            warnings.filterwarnings("ignore", "A hook on .* returned a modified tensor")
+            reason = _unreached(runner, site, late_patterns)
+        if not reason and site.name == "resid.mid":  # under the caller's hooks, the MLP's output carries it on
+            return _unreached(runner, SITES["mlp.out"], late_patterns)
+        return reason
     except Exception as error:  # a hook point of an untried architecture can fail in any way
         return f"a write there fails ({first_line(error)[:-1]})"
 
