@@ -97,6 +97,33 @@ def test_recording_and_every_lens(family):
                 assert ((ours[name] == values) | values.isnull()).mean() > 0.99
 
 
+@pytest.mark.parametrize("family", ["Gemma-2"])
+def test_patching_generating_and_recording_with_edits(family):
+    model, prompts = tiny.shared(family), tiny.prompts(9, 3, 6)
+    source = es.record(model, tiny.prompts(9, 3, 6, seed=1), ["attn.z", "attn.pattern"], device="cpu")
+    vector = np.random.default_rng(0).normal(size=tiny.WIDTH)
+    edits = {
+        "replace": [es.activations(source, "attn.z", position=-2), es.activations(source, "attn.pattern", head=1)],
+        "remove": es.place(vector, "resid.post", position=-1),
+        "add": es.place(0.5, "mlp.post", neuron=[3, 5]),
+    }
+    text = {"tokenizer": tiny.tokenizer(), "over": "layer"}
+    for run in [
+        lambda **on: es.patch(model, prompts, **edits, over=["layer", "head"], target=7, versus=8, **on),
+        lambda **on: es.patch(model, prompts, **edits, target=7, metric="logit", **on),
+        lambda **on: es.patch(model, prompts, **edits, target="xyz", versus=[[4, 5], [6], [7]], **text, **on),
+        lambda **on: es.patch(model, prompts, **edits, metric="kl", measure_at=-2, **on),
+        lambda **on: es.generate(model, prompts, 3, **edits, **on).token,
+        lambda **on: es.generate(model, prompts, 3, **edits, over="layer", temperature=0.7, **on).token,
+        lambda **on: es.activations(es.record(model, prompts, **edits, generate=2, **on), "resid.post"),
+    ]:
+        xr.testing.assert_allclose(run(device="cuda"), run(device="cpu"), atol=1e-4)
+
+
+def test_edits_with_no_float64(like_a_mac):
+    test_patching_generating_and_recording_with_edits("GPT-J")
+
+
 EDITS = {
     "negated": lambda weight: weight.neg_(),
     "half negated": lambda weight: weight[:256].neg_(),
