@@ -9,6 +9,7 @@ import xarray as xr
 from entoscope.hashing import digest
 from entoscope.memory import require_memory
 from entoscope.sites import SITES, Site
+from entoscope.store.numbering import sliced
 
 KINDS = ("replace", "remove", "add")  # in the order that they apply
 
@@ -39,6 +40,20 @@ class Edit(NamedTuple):
         for name, index in self.only:
             rows &= cells[name] == index
         return rows
+
+    @property
+    def tokens(self) -> dict[str, np.ndarray]:
+        """Its indices into each prompt, along the axes that have them."""
+        found = {"position": self.positions, "key_position": self.units if self.site.space is None else None}
+        return {axis: index for axis, index in found.items() if index is not None}
+
+    def fits(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a model with these sizes at its site has its heads and neurons."""
+        return all(
+            self.values.sizes.get(axis, sizes[axis]) == sizes[axis] if index is None else index.max() < sizes[axis]
+            for axis, index in (("head", self.heads), ("neuron", self.units))
+            if axis in self.site.axes
+        )
 
     def is_named(self, axis: str) -> bool:
         return axis in self.named and axis in self.site.places
@@ -76,7 +91,8 @@ def edit_nodes(edits: Sequence[Edit], *, copy: bool) -> dict[str, xr.Dataset]:
         values.dims, values.attrs, values.encoding = [f"value_{axis}" for axis in range(values.ndim)], {}, {}
         indices = {name: index for name in _INDICES if (index := getattr(edit, name)) is not None}
         variables = {name: ([f"{name}_{axis}" for axis in range(x.ndim)], x) for name, x in indices.items()}
-        nodes[f"edits/{i}"] = xr.Dataset(variables | {"value": values}, attrs=attrs)
+        node = xr.Dataset(variables | {"value": values}, attrs=attrs)
+        nodes[f"edits/{i}"] = node.assign_attrs(sizes=dict(node.sizes))
     return nodes
 
 
@@ -86,6 +102,8 @@ def kept_edits(cache: xr.DataTree) -> list[Edit]:
         if f"/edits/{i}" not in cache.groups:
             raise ValueError("This cache has lost the edits that it was made with. Keep the cache whole.")
         node = cache[f"edits/{i}"]
+        if cut := [dim for dim, size in node.attrs["sizes"].items() if node.sizes.get(dim) != size]:
+            raise sliced(*cut)
         values = node.variables["value"].copy(deep=False)
         values.dims = node.attrs["dims"]
         fields = {name: node.variables[name].values if name in node.variables else None for name in _INDICES}

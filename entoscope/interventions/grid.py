@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from entoscope.errors import summarise
+from entoscope.errors import is_integer, summarise
 from entoscope.interventions.edits import Cells
+from entoscope.interventions.labels import site_of
 from entoscope.interventions.placing import POSITIONS
 
 MOST_CELLS = 10**8
+
+_OF_RESULTS = ("baseline", "patched", "effect", "text", "token", "str_token", "site", "prompt_length")
 
 
 class Grid(NamedTuple):
@@ -41,6 +44,8 @@ class Grid(NamedTuple):
             raise ValueError(
                 f"where must be a boolean DataArray over some of {list(self.sizes)}, such as effect > 0.1."
             )
+        for dim in (dim for dim in self.sizes if dim in self.coords and dim in mask.coords):
+            _require_meeting(dim, mask[dim].values.ravel(), self.coords[dim].values)
         for dim in mask.dims:
             if dim in mask.indexes and dim in self.coords:
                 mask = mask.reindex({dim: self.coords[dim].values}, fill_value=False)
@@ -76,12 +81,24 @@ class Grid(NamedTuple):
         return prompts, *(cells[str(dim)] for dim in list(self.sizes)[1:])
 
 
+def _require_meeting(dim: Hashable, labels: np.ndarray, held: np.ndarray) -> None:
+    """A mask may come from a wider sweep, but not from one that counts another way."""
+    missing = set(labels.tolist()) - set(held.tolist())
+    from_end = dim in ("layer", "head", "neuron", *POSITIONS) and any(is_integer(i) and i < 0 for i in missing)
+    if from_end or missing == set(labels.tolist()):
+        raise ValueError(
+            f"where has {dim} {summarise(labels)}, and the sweep {summarise(held)}. Use the sweep's labels."
+        )
+
+
 def names_in(over: Any) -> tuple[str, ...]:
     names = (over,) if isinstance(over, str) else tuple(over) if isinstance(over, Sequence) else None
     if names is None or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ValueError(f"over={over!r} is not understood. Give distinct names, such as ['layer', 'head'].")
     if "prompt" in names:
         raise ValueError("Each prompt is always measured alone. Leave 'prompt' out of over.")
+    if taken := [name for name in names if name in _OF_RESULTS]:
+        raise ValueError(f"over names {taken[0]!r}, which results need for themselves. Rename that dimension.")
     return names
 
 
@@ -97,7 +114,7 @@ def build_grid(arrays: Sequence[xr.DataArray], over: Sequence[str], lengths: np.
         coords |= {
             key: c.to_base_variable() for key, c in along.items() if not str(key).startswith(("placed_", "input_"))
         }
-        if name in POSITIONS:
+        if name in POSITIONS and name in site_of(first).places:
             labels = coords[name]
             masks.append((labels < xr.Variable("prompt", reach)) & (-labels <= coords["prompt_length"]))
     coords = {key: coord for key, coord in coords.items() if key not in sizes or coord.dims == (key,)}
@@ -112,6 +129,10 @@ def build_grid(arrays: Sequence[xr.DataArray], over: Sequence[str], lengths: np.
 def with_same_labels(arrays: list[xr.DataArray], name: str) -> list[xr.DataArray]:
     """Those that have the dimension, in one order along it."""
     having = [x for x in arrays if name in x.dims]
+    if any(x[name].ndim > 1 for x in having):
+        raise ValueError(
+            f"Each prompt has its own {name} labels. Rename that dimension, say to 'mark', and sweep that."
+        )
     first = max(having, key=lambda x: name in x.indexes)
     labels = first[name].values
 

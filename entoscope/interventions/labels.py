@@ -1,17 +1,27 @@
 """Reading where an array goes from its labels. What they do not say is refused."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from entoscope.cache import selectors
-from entoscope.cache.origins import mixed_sites, with_true_labels
+from entoscope.cache import layout, selectors
+from entoscope.cache.origins import mixed_sites
 from entoscope.errors import summarise
 from entoscope.hashing import digest
-from entoscope.interventions.placing import ALL, ASKED, PLACED, POSITIONS, require_own_heads
-from entoscope.interventions.runs import Run
+from entoscope.interventions.edits import Edit
+from entoscope.interventions.placing import (
+    ALL,
+    ASKED,
+    POSITIONS,
+    asked_of,
+    placed_sites,
+    require_own_heads,
+    with_plain_labels,
+)
+from entoscope.interventions.runs import Run, axis_sizes
 from entoscope.model.interface import Model
 from entoscope.sites import Site, find_site
 from entoscope.store.format import same_model
@@ -25,11 +35,6 @@ def site_of(x: xr.DataArray) -> Site:
 
 def is_all(x: xr.DataArray, name: str) -> bool:
     return name in x.coords and not x[name].ndim and x[name].item() == ALL
-
-
-def axis_sizes(model: Model, site: Site, layers: list[int]) -> dict[str, int]:
-    model.require(site, layers)
-    return dict(zip(site.axes, model.site_shape(site, layers), strict=False))
 
 
 def layers_of(x: xr.DataArray, model: Model) -> list[int]:
@@ -52,16 +57,7 @@ def checked(x: Any, kind: str, model: Model, run: Run, reach: np.ndarray) -> xr.
     if x.dtype.kind not in "fiu":
         raise ValueError(f"The array in {kind} holds {x.dtype} values. An edit is real numbers.")
     require_own_heads(x)
-    x = with_true_labels(x)
-    if stacked := [dim for dim in x.dims if dim in x.indexes and x.indexes[dim].nlevels > 1]:
-        x = x.reset_index(stacked)
-    placings = [name for name in x.attrs if str(name).startswith(PLACED)]
-    if len(placings) > 1 or (not placings and len(mixed_sites(x)) > 1):
-        raise ValueError(
-            f"The array in {kind} is a sum of values from different places. Pass a list, or place the sum."
-        )
-    if "site" not in x.coords or len(set(x["site"].values.flat)) > 1:
-        raise _lost(kind, "site")
+    x = _with_site(with_plain_labels(x), kind)
     site = site_of(x)
     if kind == "remove" and "neuron" not in site.axes:
         raise ValueError(f"remove projects over neuron, which {site.name!r} lacks. Use replace or add.")
@@ -82,6 +78,21 @@ def checked(x: Any, kind: str, model: Model, run: Run, reach: np.ndarray) -> xr.
     return x
 
 
+def _with_site(x: xr.DataArray, kind: str) -> xr.DataArray:
+    placed = placed_sites(x)
+    if len(placed or mixed_sites(x)) > 1:
+        raise ValueError(
+            f"The array in {kind} is a sum of values from different places. Pass a list, or place the sum."
+        )
+    if (
+        placed and "site" not in (*x.dims, *x.coords) and set(mixed_sites(x)) <= set(placed)
+    ):  # only a mask was another site's
+        x = x.assign_coords(site=layout.scalar(placed[0].name))
+    if "site" not in x.coords or len({*x["site"].values.flat, *(site.name for site in placed)}) > 1:
+        raise _lost(kind, "site")
+    return x
+
+
 def _lost(kind: str, axis: str) -> ValueError:
     how = "" if axis == "site" else f", {axis}=...), or leave {axis} out of place to mean all of them"
     return ValueError(
@@ -98,7 +109,7 @@ def _with_prompts_in_order(x: xr.DataArray, kind: str, count: int) -> xr.DataArr
     labels = np.atleast_1d(x["prompt"].values)
     if labels.dtype.kind not in "iu" or not np.array_equal(np.sort(labels), np.arange(count)):
         raise ValueError(
-            f"The array in {kind} is for prompt {summarise(labels)}, and this run has prompt {summarise(range(count))}. "
+            f"The array in {kind} is for prompt {summarise(labels)}, and the run has prompt {summarise(range(count))}. "
             "Give it the run's prompts; or for one prompt's values in all, select it and pass it through place."
         )
     return x if (np.diff(labels) > 0).all() else x.isel(prompt=np.argsort(labels))
@@ -106,8 +117,7 @@ def _with_prompts_in_order(x: xr.DataArray, kind: str, count: int) -> xr.DataArr
 
 def _with_axis(x: xr.DataArray, kind: str, axis: str, size: int | None) -> xr.DataArray:
     """`size` is the model's, and None for positions."""
-    name = ASKED.format(axis)
-    asked = x[name].variable if name in x.coords and x[name].dtype.kind in "iu" else None
+    asked = asked_of(x, axis)
     if axis in x.dims and axis not in x.coords:
         if size not in (None, x.sizes[axis]):
             raise ValueError(
@@ -121,36 +131,48 @@ def _with_axis(x: xr.DataArray, kind: str, axis: str, size: int | None) -> xr.Da
         return x
     if axis not in x.coords or x[axis].dtype.kind not in "iu":
         raise _lost(kind, axis)
-    labels = x[axis].variable.to_base_variable()
-    if crossed := set(labels.dims) & {*site_of(x).places, *["prompt"] * (axis != "position")} - {axis}:
+    labels = x[axis].variable.to_base_variable().astype(np.int64)
+    if crossed := {*labels.dims, *(() if asked is None else asked.dims)} & {
+        *site_of(x).places,
+        *["prompt"] * (axis != "position"),
+    } - {axis}:
         raise ValueError(
             f"The {axis} of the array in {kind} changes along {crossed.pop()}. Pass a list of edits instead."
+        )
+    if size is not None:
+        labels, asked = (
+            _from_the_start(axis, labels, size),
+            None if asked is None else _from_the_start(axis, asked, size),
         )
     if asked is not None and axis not in x.dims and (labels != asked).any():
         raise ValueError(
             f"The array in {kind} was placed at another {axis} than it now shows. Pass it through place again."
         )
+    x = x.assign_coords({axis: labels})
     if size is None:
         return x
-    labels = labels.copy(data=selectors.resolve(axis, labels.values.ravel(), size).reshape(labels.shape))
-    x = x.assign_coords({axis: labels})
     if axis in x.dims and len(set(labels.values)) < labels.size:
         raise ValueError(f"The array in {kind} names a {axis} twice: {summarise(labels.values)}. Name each once.")
     if asked is not None and axis in x.dims:
-        if not set(asked.dims) <= {axis} or not (inside := (labels == asked % size).values).any():
+        inside = labels == asked
+        if not inside.any():
             raise ValueError(
                 f"The array in {kind} is empty: its mask leaves out the {axis} that it was placed at. Check it."
             )
-        x = x.isel({axis: np.flatnonzero(inside)})
+        return x.where(xr.DataArray(inside)) if inside.ndim > 1 else x.isel({axis: np.flatnonzero(inside.values)})
     return x
+
+
+def _from_the_start(axis: str, labels: xr.Variable, size: int) -> xr.Variable:
+    return xr.Variable(labels.dims, selectors.resolve(axis, labels.values.ravel(), size).reshape(labels.shape))
 
 
 def _require_same_lengths(x: xr.DataArray, kind: str, axis: str, run: Run) -> None:
     """A position that was counted in another run must mean the same in this one."""
-    asked, labels, lengths = x.coords.get(ASKED.format(axis)), x[axis].values, run.lengths
-    if asked is not None and asked.dtype.kind in "iu":
+    labels, lengths = x[axis].values, run.lengths
+    if asked_of(x, axis) is not None:
         return
-    if asked is None and "generate" in x.coords and (labels < 0).any():
+    if "generate" in x.coords and (labels < 0).any():
         raise ValueError(
             f"The array in {kind} was read at position {labels.min()} of a run with generate=, which counts from the "
             "last generated token, and an edit counts from the end of the prompt. Say which is meant with "
@@ -161,7 +183,7 @@ def _require_same_lengths(x: xr.DataArray, kind: str, axis: str, run: Run) -> No
     remedy = f"Use negative positions, or say where each prompt's goes: place(x, site, {axis}=find(...))."
     source = x.coords.get("given_length", x.coords.get("prompt_length"))
     if source is None:
-        if asked is None and np.ptp(lengths):
+        if (ASKED.format(axis) not in x.coords or mixed_sites(x)) and np.ptp(lengths):
             shown = " and ".join(
                 _shown(run.vocabulary.labels(run.inputs[i])) for i in (lengths.argmin(), lengths.argmax())
             )
@@ -170,15 +192,19 @@ def _require_same_lengths(x: xr.DataArray, kind: str, axis: str, run: Run) -> No
                 f"prompts have {lengths.min()} to {lengths.max()} tokens: {shown}. {remedy}"
             )
         return
-    differs = source.variable != xr.Variable("prompt", lengths)
+    # A generated run's positions fit its prompts both as they were given and with what followed.
+    own = xr.Variable("prompt", lengths)
+    differs = (source.variable != own) & (x.coords.get("prompt_length", source).variable != own)
     if differs.any():
         first = dict(zip(differs.dims, np.unravel_index(differs.values.argmax(), differs.shape), strict=True))
         prompt, text = int(first["prompt"]), x.coords.get("key_str_token", x.coords.get("input_str_token"))
-        theirs = "" if text is None else f": {_shown(text.isel(first, missing_dims='ignore').values.ravel())}"
+        length, theirs = source.isel(first, missing_dims="ignore").item(), ""
+        if text is not None:
+            held = text.isel(first, missing_dims="ignore").values.ravel()
+            theirs = f"{', among them' if len(held) < length else ':'} {_shown(held)}"
         raise ValueError(
-            f"The array in {kind} counts {axis} from the start of a prompt of "
-            f"{source.isel(first, missing_dims='ignore').item()} tokens{theirs}. This run's prompt {prompt} has "
-            f"{lengths[prompt]}: {_shown(run.vocabulary.labels(run.inputs[prompt]))}. {remedy}"
+            f"The array in {kind} counts {axis} from the start of a prompt of {length} tokens{theirs}. This run's "
+            f"prompt {prompt} has {lengths[prompt]}: {_shown(run.vocabulary.labels(run.inputs[prompt]))}. {remedy}"
         )
 
 
@@ -204,26 +230,39 @@ def _require_inside(labels: xr.Variable, axis: str, lengths: np.ndarray, reach: 
 
 
 def content_mark(values: xr.Variable, kind: str) -> str:
-    """A hash of values that are usable."""
-    parts, has_number = [repr(dict(values.sizes))], False
-    for piece in _pieces(values):
+    """A hash of values, of which none is infinite."""
+    parts = [repr(dict(values.sizes))]
+    for piece in _pieces(values.sizes):
         with np.errstate(over="ignore"):
-            numbers = np.ascontiguousarray(piece.values, np.float32)
+            numbers = np.ascontiguousarray(values.isel(piece).values, np.float32)
         if np.isinf(numbers).any():
             raise ValueError(
                 f"The array in {kind} holds a value that is infinite in float32. Use finite ones, or NaN to skip."
             )
-        has_number = has_number or not np.isnan(numbers).all()
         parts.append(digest(numbers))
-    if not has_number:
-        raise ValueError(f"The array in {kind} is wholly NaN, so it would change nothing. Check what masked it.")
     return digest(*parts)
 
 
-def _pieces(values: xr.Variable) -> Iterator[xr.Variable]:
-    if values.size <= _NUMBERS_AT_ONCE:
-        yield values
-        return
-    dim = next(dim for dim, size in values.sizes.items() if size > 1)
-    for half in (slice(values.sizes[dim] // 2), slice(values.sizes[dim] // 2, None)):
-        yield from _pieces(values.isel({dim: half}))
+def has_numbers(edit: Edit) -> bool:
+    """Whether it is not NaN somewhere that it goes."""
+    inside = [xr.Variable(("prompt", axis), index >= 0) for axis, index in edit.tokens.items()]
+    for piece in _pieces(edit.values.sizes):
+        found = edit.values.isel(piece).compute().notnull()
+        found = found.any([dim for dim in found.dims if dim not in ("prompt", *POSITIONS)])
+        for mask in inside:
+            found = found & mask.isel(piece, missing_dims="ignore")
+        if found.any():
+            return True
+    return False
+
+
+def _pieces(sizes: Mapping[Hashable, int]) -> Iterator[dict[Hashable, slice]]:
+    """Selections that are small enough to read."""
+    pending = [{dim: range(size) for dim, size in sizes.items()}]
+    while pending:
+        spans = pending.pop()
+        if math.prod(map(len, spans.values())) <= _NUMBERS_AT_ONCE:
+            yield {dim: slice(span.start, span.stop) for dim, span in spans.items()}
+        else:
+            dim, span = next((dim, span) for dim, span in spans.items() if len(span) > 1)
+            pending += [spans | {dim: span[len(span) // 2 :]}, spans | {dim: span[: len(span) // 2]}]

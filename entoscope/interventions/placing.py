@@ -18,7 +18,9 @@ ALL = "all"
 # A mask's dimension takes the place of a scalar label of the same name, so what was asked for is kept twice.
 ASKED = "placed_{}"
 POSITIONS = ("position", "key_position")
-PLACED = "placed "  # starts an attribute, which is the one kind of label that a sum keeps from all its terms
+# Starts an attribute that holds the site. That is the one kind of label that a sum keeps from all its terms.
+PLACED = "placed "
+_OWN_UNITS = "own_units"  # an attribute, so that they are still a head's or neuron's own when placed again
 
 _OF_TOKENS = ("input_token", "input_str_token", "generated", "answer")
 _OF_LENGTHS = ("prompt_length", "given_length")
@@ -49,7 +51,10 @@ def place(
     if foreign := [axis for axis in told if axis not in row.places]:
         raise ValueError(f"Site {row.name!r} has no {foreign[0]} axis. Leave it out: it has {', '.join(row.places)}.")
     x = _as_labelled(value, row)
-    own_units = bool(row.weight and mixed_sites(x)) and all(source.weight for source in mixed_sites(x))
+    sources = [*mixed_sites(x), *placed_sites(x)]
+    own_units = bool(row.weight and (mixed_sites(x) or _OWN_UNITS in x.attrs)) and all(s.weight for s in sources)
+    if "neuron" in x.dims and any(_units_of(source) != _units_of(row) for source in sources):
+        x = x.drop_vars("neuron", errors="ignore")  # its labels do not make it a part of this site's vector
     is_recorded = "model" in x.coords and "placed_position" not in x.coords
 
     def is_kept(axis: str) -> bool:
@@ -58,7 +63,9 @@ def place(
         return own_units and axis not in POSITIONS and axis in x.coords and x[axis].dtype.kind in "iu"
 
     kept = [axis for axis in row.places if axis not in told and is_kept(axis)]
-    stale = {"site", "run", "generate", *map(ASKED.format, given)} | {a for a in given if a not in (*kept, *x.dims)}
+    narrowed = [axis for axis in kept if axis in x.dims and asked_of(x, axis) is not None]
+    stale = {"site", "run", "generate"} | {ASKED.format(axis) for axis in given if axis not in narrowed}
+    stale |= {axis for axis in given if axis not in (*kept, *x.dims)}
     stale |= set() if "position" in kept else {*_OF_TOKENS, *(() if "key_position" in kept else _OF_LENGTHS)}
     stale |= set() if "prompt" in x.dims or ("prompt" in x.coords and x["prompt"].ndim) else {"prompt"}
     x = x.drop_vars(stale, errors="ignore")
@@ -71,12 +78,39 @@ def place(
             marks[axis] = layout.scalar(ALL)
         elif axis not in x.dims and (axis in told or axis not in POSITIONS):
             marks[ASKED.format(axis)] = x[axis].variable
-        if axis in POSITIONS and not (axis in kept and is_recorded):
+        if axis in POSITIONS and axis not in narrowed and not (axis in kept and is_recorded):
             marks.setdefault(ASKED.format(axis), layout.scalar(ALL))
     x = x.assign_coords(marks).drop_encoding()
-    scalars = [f"{axis} {x[axis].values.tolist()}" for axis in row.places if axis not in x.dims]
-    x.attrs = {PLACED + digest(row.name, *scalars): 1}
+    places = (str((np.sort(x[axis].values) if axis in x.dims else x[axis].values).tolist()) for axis in row.places)
+    x.attrs = {PLACED + digest(row.name, *places): row.name} | ({_OWN_UNITS: 1} if own_units else {})
     return x.rename(row.name)
+
+
+def placed_sites(x: xr.DataArray) -> list[Site]:
+    """One for each differently placed array that went into `x`."""
+    return [find_site(site) for name, site in x.attrs.items() if str(name).startswith(PLACED)]
+
+
+def asked_of(x: xr.DataArray, axis: str) -> xr.Variable | None:
+    """The indices that `place` was given, unless they became a dimension."""
+    asked = x.coords.variables.get(ASKED.format(axis))
+    return asked if asked is not None and asked.dtype.kind in "iu" else None
+
+
+def with_plain_labels(x: xr.DataArray) -> xr.DataArray:
+    """Only those that are true, and none stacked."""
+    # Arithmetic leaves a label such as "all" in place when an unlabelled mask brings a dimension of that name.
+    for dim in [dim for dim in x.dims if dim in x.coords and dim not in x.coords.variables[dim].dims]:
+        x = x.copy(deep=False)
+        del x.coords[dim]  # drop_vars refuses such an array
+    x = with_true_labels(x)
+    stacked = [dim for dim in x.dims if dim in x.indexes and x.indexes[dim].nlevels > 1]
+    return x.reset_index(stacked) if stacked else x
+
+
+def _units_of(site: Site) -> str | None:
+    """What its `neuron` counts: a head's numbers, an MLP's, or the stream's."""
+    return site.sublayer if site.weight else None
 
 
 def _as_label(axis: str, selector: Any) -> xr.DataArray:
@@ -85,7 +119,7 @@ def _as_label(axis: str, selector: Any) -> xr.DataArray:
     if isinstance(selector, xr.DataArray):
         if selector.dtype.kind not in "iu" or not selector.size:
             raise ValueError(f"{axis} holds {selector.dtype} values of sizes {dict(selector.sizes)}. Give integers.")
-        return selector.reset_coords(drop=True)
+        return with_plain_labels(selector).reset_coords(drop=True).astype(np.int64)
     indices = selectors.as_indices(axis, selector)
     return xr.DataArray(indices, dims=(axis,)[: indices.ndim])
 
@@ -93,8 +127,8 @@ def _as_label(axis: str, selector: Any) -> xr.DataArray:
 def _as_labelled(value: Any, site: Site) -> xr.DataArray:
     if not isinstance(value, xr.DataArray):
         try:
-            numbers = as_array(value)
-        except ValueError:  # ragged
+            numbers = np.ma.filled(value * 1.0, np.nan) if np.ma.isMaskedArray(value) else as_array(value)
+        except (ValueError, TypeError):  # ragged, or a Dataset
             numbers = np.asarray(None)
         if numbers.ndim > 1 or numbers.dtype.kind not in "fiu":
             raise ValueError(
@@ -103,7 +137,7 @@ def _as_labelled(value: Any, site: Site) -> xr.DataArray:
             )
         return xr.DataArray(numbers.astype(np.result_type(numbers, np.float32)), dims=site.axes[-1:] * numbers.ndim)
     require_own_heads(value)
-    x = with_true_labels(value)
+    x = with_plain_labels(value)
     if "d_model" not in x.dims:
         return x
     if site.space != "stream" or "neuron" in x.dims:

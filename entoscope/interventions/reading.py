@@ -12,8 +12,8 @@ from entoscope.interventions import labels
 from entoscope.interventions.edits import KINDS, Edit
 from entoscope.interventions.grid import Grid, build_grid, names_in, with_same_labels
 from entoscope.interventions.labels import is_all, site_of
-from entoscope.interventions.placing import ASKED, POSITIONS
-from entoscope.interventions.runs import Run
+from entoscope.interventions.placing import ASKED, POSITIONS, asked_of
+from entoscope.interventions.runs import Run, axis_sizes
 from entoscope.model.interface import Model
 
 Arrays = xr.DataArray | Sequence[xr.DataArray] | None
@@ -36,12 +36,17 @@ def read_edits(
         arrays = with_same_labels(_opened(arrays, name, model, int(lengths.max())), name)
     grid = build_grid(arrays, names, lengths, reach)
     stage = 1 + max((edit.stage for edit in run.edits), default=-1)
-    edits = []
+    edits: list[Edit] = []
     for (kind, _), x, original in zip(listed, arrays, originals, strict=True):
-        mark = labels.content_mark(original, kind)
+        mark, first = labels.content_mark(original, kind), len(edits)
         for part, only in _parts(x, kind, names):
             edit = _as_edit(part, kind, model, lengths, reach, stage, mark)
+            _require_distinct(part, edit, names)
             edits.append(edit._replace(named=tuple(name for name in names if name in part.dims), only=only))
+        if not any(map(labels.has_numbers, edits[first:])):
+            raise ValueError(
+                f"The array in {kind} is wholly NaN where it goes, so it would change nothing. Check what masked it."
+            )
     for edit in (*run.edits, *edits):
         model.verify_writes(edit.site, edit.layers.tolist())
     return edits, grid
@@ -62,7 +67,7 @@ def _opened(arrays: list[xr.DataArray], name: str, model: Model, longest: int) -
         if name in POSITIONS:
             whole: Any = range(longest)
         else:
-            whole = layers if name == "layer" else range(labels.axis_sizes(model, site_of(x), layers)[name])
+            whole = layers if name == "layer" else range(axis_sizes(model, site_of(x), layers)[name])
         usable = explicit is not None and (name in POSITIONS or set(explicit) <= set(whole))
         return x.drop_vars(name).expand_dims({name: explicit if usable else np.array(whole)})
 
@@ -82,7 +87,8 @@ def _parts(
 ) -> Iterator[tuple[xr.DataArray, tuple[tuple[str, int], ...]]]:
     """An array whose place changes along another dimension, as in a list of heads, is an edit for each entry."""
     places = site_of(x).places
-    listing = [dim for dim in x.dims if dim not in (*places, "prompt") and any(dim in x[axis].dims for axis in places)]
+    varying = {dim for name in (*places, *map(ASKED.format, places)) if name in x.coords for dim in x[name].dims}
+    listing = [dim for dim in x.dims if dim in varying and dim not in (*places, "prompt")]
     unnamed = [dim for dim in x.dims if dim not in (*places, "prompt", *listing, *over)]
     if unnamed and kind != "remove":
         raise ValueError(
@@ -107,29 +113,31 @@ def _as_edit(
     indices: dict[str, np.ndarray] = {}
     words = []
     for axis in (axis for axis in site.places if not is_all(x, axis)):
-        own = x[axis].variable.to_base_variable()
-        words.append(f"{axis} {'by prompt' if 'prompt' in own.dims else summarise(own.values.flat)}")
-        indices[axis] = _positions(x, kind, axis, lengths, reach) if axis in POSITIONS else np.atleast_1d(own.values)
+        own, asked = x[axis].variable.to_base_variable(), asked_of(x, axis)
+        shown = own if asked is None or axis not in x.dims else asked
+        words.append(f"{axis} {'by prompt' if 'prompt' in shown.dims else summarise(shown.values.flat)}")
+        indices[axis] = _positions(x, axis, lengths, reach) if axis in POSITIONS else np.atleast_1d(own.values)
     layers = indices.get("layer", np.array(labels.layers_of(x, model)))
-    sizes = labels.axis_sizes(model, site, layers.tolist())
+    sizes = axis_sizes(model, site, layers.tolist())
     indices = {a: found for a, found in indices.items() if not np.array_equal(found, np.arange(sizes.get(a, 0)))}
     heads, units = indices.get("head"), indices.get(site.axes[-1])
     description = f"{kind} {site.name} ({'; '.join(words) or 'everywhere'})"
     return Edit(kind, site, x.variable, layers, indices.get("position"), heads, units, stage, description, mark)
 
 
-def _positions(x: xr.DataArray, kind: str, axis: str, lengths: np.ndarray, reach: np.ndarray) -> np.ndarray:
+def _positions(x: xr.DataArray, axis: str, lengths: np.ndarray, reach: np.ndarray) -> np.ndarray:
     """`[prompt, position]`."""
     index = labels.resolved(x[axis].variable.to_base_variable(), lengths, reach)
-    asked = x.coords.get(ASKED.format(axis))
-    if asked is not None and asked.dtype.kind in "iu":
-        index = index.where(index == labels.resolved(asked.variable, lengths, reach), -1)
-        if (index < 0).all():
+    if (asked := asked_of(x, axis)) is not None:
+        index = index.where(index == labels.resolved(asked, lengths, reach), -1)
+    return index.transpose("prompt", ...).values.reshape(len(lengths), -1)
+
+
+def _require_distinct(x: xr.DataArray, edit: Edit, over: Sequence[str]) -> None:
+    """Positions that are written together, some counted from each end, must not meet."""
+    for axis, index in edit.tokens.items():
+        ordered = np.sort(index)
+        if axis not in over and ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any():
             raise ValueError(
-                f"The array in {kind} is empty: its mask leaves out the {axis} that it was placed at. Check it."
+                f"The array in {edit.kind} names a {axis} twice: {summarise(x[axis].values.flat)}. Name each once."
             )
-    found = index.transpose("prompt", ...).values.reshape(len(lengths), -1)
-    ordered = np.sort(found)
-    if ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any():
-        raise ValueError(f"The array in {kind} names a {axis} twice: {summarise(x[axis].values)}. Name each once.")
-    return found

@@ -11,6 +11,7 @@ from entoscope.errors import argument
 from entoscope.interventions.edits import Edit, kept_edits
 from entoscope.model.inputs import model_inputs
 from entoscope.model.interface import Model
+from entoscope.sites import Site
 from entoscope.store.format import same_model
 from entoscope.store.reading import plain
 from entoscope.text.encoder import Encoder, vocabulary_hash
@@ -48,13 +49,19 @@ def run_of(
         raise ValueError(f"A cache's prompts are already tokens. Leave {argument('prepend_bos', prepend_bos)} out.")
     given = [tokens.of_prompt(i)[:length] for i, length in enumerate(tokens.given_lengths)]
     edits = kept_edits(cache)
-    if edits and any(cache.attrs[size] != getattr(model, size) for size in ("n_layers", "n_heads", "d_model")):
+    is_alike = all(cache.attrs.get(size) == getattr(model, size) for size in ("n_layers", "n_heads", "d_model"))
+    if not all(is_alike and edit.fits(axis_sizes(model, edit.site, edit.layers.tolist())) for edit in edits):
         raise ValueError(
             f"This cache has edits for {cache.attrs['model']!r}, whose sizes are not those of {model.name!r}. "
             "Give the prompts themselves."
         )
     inputs = model_inputs(model, given, encoder, prepend_bos=None, truncate=truncate)
     return Run(inputs, edits, json or held, cache.attrs["prepend_bos"])
+
+
+def axis_sizes(model: Model, site: Site, layers: list[int]) -> dict[str, int]:
+    model.require(site, layers)
+    return layout.axis_sizes(site, model.site_shape(site, layers))
 
 
 def _require_repeatable(cache: xr.DataTree, model: Model, held: bytes | None, own: bytes | None) -> None:
