@@ -11,7 +11,18 @@ import torch
 
 from benchmarks.setting import Setting
 
-SUITES = ("stream", "components", "configs", "stores", "questions", "tokens", "breadth", "everything", "memory")
+SUITES = (
+    "stream",
+    "patching",
+    "components",
+    "configs",
+    "stores",
+    "questions",
+    "tokens",
+    "breadth",
+    "everything",
+    "memory",
+)
 
 parser = argparse.ArgumentParser(description="Time entoscope and its peers side by side on the CPU.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")

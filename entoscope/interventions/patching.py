@@ -103,6 +103,7 @@ def patch(
     variables = {"baseline": xr.Variable("prompt", baseline), "effect": xr.Variable(tuple(grid.sizes), effect)}
     variables["patched"] = variables["effect"] + variables["baseline"]
     attrs = {"model_name": live.name, "metric": asked.name, "method": method, "measure_of": " − ".join(asked.targets)}
+    variables["effect"].attrs = attrs
     return xr.Dataset({name: variables[name] for name in ("baseline", "patched", "effect")}, coords, attrs)
 
 

@@ -207,8 +207,11 @@ class Model(HasTokenizer):
             return reason
 
         self.verify([site], layers)
-        if site.space is None:  # its mask is found through the queries
-            self.verify_writes(SITES["attn.q"], layers)
+        if site.space is None:
+            try:
+                self.verify_writes(SITES["attn.q"], layers)
+            except ValueError as error:
+                raise ValueError(f"To edit {site.name!r}, its mask is found through the queries. {error}") from error
         if reason := self.once(("writes", site.name), check):
             raise ValueError(f"Site {site.name!r} of {self.name!r} cannot be edited: {reason}. Choose another site.")
 

@@ -137,6 +137,8 @@ class TokenizerVocabulary(Vocabulary):
 
     def continuation(self, text: str, before: np.ndarray) -> list[int]:
         """The tokens that `text` has when it is written straight after the tokens `before`."""
+        if not text:
+            raise ValueError("An empty string has no tokens to measure. Give some text.")
         context = self.tokenizer.decode(before[-_CONTEXT:].tolist(), skip_special_tokens=False)
         start, whole = (each.ids for each in self.encode([context, context + text]))
         if len(whole) <= len(start) or whole[: len(start)] != start:
