@@ -8,10 +8,10 @@ import xarray as xr
 from einops import rearrange, reduce
 from torch import Tensor
 
-from entoscope.cache import layout
+from entoscope.cache import layout, selectors
 from entoscope.cache.bases import basis_of
 from entoscope.cache.layout import Tokens
-from entoscope.cache.select import select_rows
+from entoscope.cache.rows import select_rows
 from entoscope.cache.selectors import Position
 from entoscope.cache.views import read_rows
 from entoscope.kernels.attribution import dot, neuron_shares, through_norm
@@ -53,9 +53,11 @@ def attribute(
         raise ValueError(f"centre={centre!r} is not True or False. To measure from another token, give versus=.")
     cache = plain(cache)
     mlp_site, tokens = _mlp_site(cache, neurons), Tokens.of(cache)
-    coords, _, rows = select_rows(cache, tokens, np.arange(len(tokens.lengths)), position)
-    dims = ("prompt", "position") if "position" in coords["position"].dims else ("prompt",)
-    cells = data_array("row", xr.Variable(dims, rows if len(dims) == 2 else rows[:, 0]), coords)
+    layout.final_states(cache, "attribute")
+    position = selectors.kept_position(cache.attrs) if position is None else position
+    chosen_rows = select_rows(cache, tokens, np.arange(len(tokens.lengths)), position)
+    coords, dims = chosen_rows.coords, chosen_rows.positions.dims
+    cells = data_array("row", xr.Variable(dims, chosen_rows.recorded(tokens, cache.attrs)), coords)
     named = {"target": target} | ({} if versus is None else {"versus": versus})
     ids = {name: _token_for_each(given, cells, cache, name) for name, given in named.items()}
     wanted = np.flatnonzero(np.all([each.values >= 0 for each in (cells.variable, *ids.values())], axis=0))
@@ -94,12 +96,19 @@ def _mlp_site(cache: xr.DataTree, neurons: bool) -> str:
     )
     site = "mlp.post" if neurons or hides_bias or ("mlp.out" not in held and "mlp.post" in held) else "mlp.out"
     needed = ["embed", "attn.z", site]
-    if not (set(needed) <= set(held) and node and node.sizes["layer"] == cache.attrs["n_layers"]):
+    if not (set(needed) <= set(held) and all(_is_whole(cache, name) for name in needed)):
         raise ValueError(
-            f"attribute needs every layer of {', '.join(needed)}, which this cache of {', '.join(held) or 'weights'} "
-            f"lacks. Use record(model, prompts, sites={needed})."
+            f"attribute needs every layer of {', '.join(needed)}, whole and at the same positions, which this cache of "
+            f"{', '.join(held) or 'weights'} lacks. Use record(model, prompts, sites={needed})."
         )
     return site
+
+
+def _is_whole(cache: xr.DataTree, site: str) -> bool:
+    node, depth = cache["activations"].children[site], cache.attrs["n_layers"]
+    has_parts = "sublayers" in cache.children and not any(str(name).startswith("whole_") for name in node.attrs)
+    rows = Tokens.of(cache, site).kept == Tokens.of(cache).kept
+    return has_parts and node.sizes.get("layer", depth) == depth and bool(rows.all())
 
 
 def _token_for_each(given: Targets, cells: xr.DataArray, cache: xr.DataTree, name: str) -> xr.Variable:

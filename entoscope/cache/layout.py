@@ -3,6 +3,7 @@
 Activations are packed: they have one `row` for each recorded token, prompt after prompt, and no padding.
 """
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,21 +30,39 @@ _READOUT_DIMS = {
 
 
 class Tokens:
-    """The token ids of all prompts, end to end, and which of them have rows."""
+    """The token ids of all prompts, end to end with whatever follows each, and which of them have rows."""
 
-    def __init__(self, ids: np.ndarray, lengths: np.ndarray, kept: np.ndarray, generated: np.ndarray) -> None:
-        self.ids, self.lengths, self.kept, self.generated = ids, lengths.astype(np.int64), kept, generated
+    def __init__(
+        self,
+        ids: np.ndarray,
+        lengths: np.ndarray,
+        kept: np.ndarray,
+        generated: np.ndarray,
+        answer: np.ndarray | None = None,
+    ) -> None:
+        self.ids, self.lengths, self.kept = ids, lengths.astype(np.int64), kept
+        self.generated, self.answer = generated, answer
         self.starts = np.concatenate([[0], np.cumsum(self.lengths)])
 
     @classmethod
-    def of(cls, cache: xr.DataTree) -> "Tokens":
+    def of(cls, cache: xr.DataTree, site: str | None = None) -> "Tokens":
+        """The rows are those of the states, or of the activations of `site`."""
         if "tokens" not in cache.children:
             raise ValueError("This cache holds weights alone, and no prompts. Record it again with prompts.")
         for node in cache.subtree:
             require_whole(node, TOKEN_AXES)
-        tokens = cls(*(array(cache["tokens"], name) for name in ("token", "length", "kept", "generated")))
+        names = [
+            name for name in ("token", "length", "kept", "generated", "answer") if name in cache["tokens"].variables
+        ]
+        tokens = cls(*(array(cache["tokens"], name) for name in names))
         tokens._require_sizes(cache)
-        return tokens
+        return tokens if site is None else tokens._of_node(cache["activations"].children[site])
+
+    def _of_node(self, node: Any) -> "Tokens":
+        return self.keeping(array(node, "kept")) if "kept" in node.variables else self
+
+    def keeping(self, kept: np.ndarray) -> "Tokens":
+        return Tokens(self.ids, self.lengths, kept, self.generated, self.answer)
 
     def _require_sizes(self, cache: xr.DataTree) -> None:
         """For axes that are not numbered, as in a store that plain xarray opened."""
@@ -51,20 +70,33 @@ class Tokens:
             raise sliced("prompt_index", "token_index")
         for node in cache.subtree:
             for name in {"activation", "final", "initial"} & node.variables.keys():
-                sizes = node.variables[name].sizes
+                sizes, own = node.variables[name].sizes, self._of_node(node)
                 dim = "pair" if node.name in SITES and SITES[node.name].space is None else "row"
-                if sizes.get(dim) != (self.offsets(True)[-1] if dim == "pair" else np.count_nonzero(self.kept)):
+                if sizes.get(dim) != (own.offsets(True)[-1] if dim == "pair" else np.count_nonzero(own.kept)):
                     raise sliced(dim)
 
     def node(self) -> xr.Dataset:
-        per_token = {"token": self.ids, "kept": self.kept, "generated": self.generated}
-        variables = {name: ("token_index", values) for name, values in per_token.items()}
+        per_token = {"token": self.ids, "kept": self.kept, "generated": self.generated, "answer": self.answer}
+        variables = {name: ("token_index", values) for name, values in per_token.items() if values is not None}
         return xr.Dataset(variables | {"length": ("prompt_index", self.lengths)})  # so that `cache.sel(prompt=)` fails
+
+    @functools.cached_property
+    def prompt_lengths(self) -> np.ndarray:
+        """What a negative position counts from, which leaves out an answer."""
+        return self.lengths if self.answer is None else self.lengths - self._count(self.answer)
 
     @property
     def given_lengths(self) -> np.ndarray:
-        """Without what was generated."""
-        return self.lengths - np.add.reduceat(self.generated, self.starts[:-1], dtype=np.int64)
+        """Without an answer, or what was generated."""
+        return self.prompt_lengths - self._count(self.generated)
+
+    def _count(self, flags: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(flags, self.starts[:-1], dtype=np.int64)
+
+    def absolute(self, prompts: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Position labels as indices into each of `prompts`; -1 where it has none."""
+        index = positions + self.prompt_lengths[prompts] * (positions < 0)
+        return np.where((index >= 0) & (index < self.lengths[prompts]), index, -1)
 
     def of_prompt(self, prompt: int) -> np.ndarray:
         return self.ids[self.starts[prompt] : self.starts[prompt + 1]]
@@ -182,13 +214,33 @@ def site_node(cache: xr.DataTree, kind: str, site: str) -> Any:
     require_whole(node, UNIT_AXES)
     require_whole(cache["readout"], ["d_model"])
     if ("layer" in node.coords and "layer" not in node.dims) or any(
-        node.sizes.get(k) != n for k, n in node.attrs.items()
+        node.sizes.get(axis) != node.attrs[axis] for axis in node.attrs.keys() & {"head", "neuron"}
     ):
         raise ValueError(
             f"The {kind} of {site!r} were sliced inside the cache, which loses their labels. Keep the cache whole, "
             f"and select with {kind}(cache, site, ...)."
         )
     return node
+
+
+def held_units(node: Any, axis: str) -> tuple[np.ndarray, int]:
+    """The heads or neurons that a site's node holds, and how many the model has."""
+    whole = node.attrs.get(f"whole_{axis}")
+    return (np.arange(node.sizes[axis]), node.sizes[axis]) if whole is None else (node.variables[axis].values, whole)
+
+
+def position_attrs(cache: xr.DataTree, node: Any) -> Mapping[Any, Any]:
+    """Those that say which positions of a site were recorded."""
+    return node.attrs if "kept" in node.variables else cache.attrs
+
+
+def final_states(cache: xr.DataTree, purpose: str) -> xr.Variable:
+    if "states" not in cache.children or "final" not in cache["states"].variables:
+        raise ValueError(
+            f"{purpose} needs the model's final state, which this cache lacks. Record it with prompts and without "
+            "final_state=False, or give cache_from_arrays final_state=."
+        )
+    return cache["states"].variables["final"]
 
 
 def scalar(text: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Selecting positions from an array or result that has already left its cache."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -17,10 +18,13 @@ def at_position(array: Labelled, position: Position) -> Labelled:
     if position is None:
         return array
     if "position" not in array.dims:
-        raise ValueError(f"There is no position dimension to select from, only {tuple(array.dims)}.")
+        raise ValueError(
+            f"There is no position dimension to select from, only {tuple(array.dims)}. Select in activations."
+        )
     array = with_true_labels(array) if isinstance(array, xr.DataArray) else array
-    lengths = array["prompt_length"].variable.compute() if "prompt_length" in array.coords else None
-    if isinstance(position, xr.DataArray) and position.dims == ("prompt",) and "prompt" not in array.coords:
+    lengths = selectors.Lengths.of(array)
+    position = selectors.marked_positions(position) if isinstance(position, Mapping) else position
+    if isinstance(position, xr.DataArray) and "prompt" in position.dims and "prompt" not in array.coords:
         raise ValueError("position gives an index for each prompt, but this array has no prompts. Give an int.")
     labels = selectors.position_labels(position, array.coords.get("prompt", xr.DataArray(0)))
     if lengths is not None:
@@ -32,7 +36,9 @@ def at_position(array: Labelled, position: Position) -> Labelled:
     picked = (nearby if nearby.__dask_graph__() else nearby.compute()).isel(_nearby=places.clip(min=0))
     if (places < 0).any():
         picked = _blank_where(picked, places < 0, nearby)
-    return picked.assign_coords(position=labels).transpose(*array.dims, ..., missing_dims="ignore")
+    order = ["mark" if dim == "position" and "mark" in labels.dims else dim for dim in array.dims]
+    picked = picked.assign_coords({"position": labels} | selectors.mark_coords(position))
+    return picked.transpose(*order, ..., missing_dims="ignore")
 
 
 def _unique_places(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

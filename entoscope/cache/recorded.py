@@ -20,24 +20,29 @@ class Recorded:
     def __init__(self, cache: xr.DataTree, site: Site) -> None:
         node = layout.site_node(cache, "activations", site.name)
         self._packed, self._layers = node.variables["activation"], node.variables["layer"].values
-        self._axes, self._tokens = site.axes, Tokens.of(cache)
+        self._axes, self._tokens = (
+            {axis: layout.held_units(node, axis) for axis in site.axes},
+            Tokens.of(cache, site.name),
+        )
         self._offsets = self._tokens.offsets()
-        self._group = cache.attrs["n_heads"] // node.sizes["head"] if site.shared_heads else 1
+        self._group = cache.attrs["n_heads"] // self._axes["head"][1] if site.shared_heads else 1
         self.width = math.prod(self._packed.shape[2:])
 
     def candidates(self, labels: Labels, values: np.ndarray) -> Iterator[np.ndarray]:
         """What a block of one layer may rightly hold. A missing prompt or position was averaged, or dropped."""
         layer = int(selectors.find(labels["layer"].flat[0], self._layers))
-        if layer < 0:
-            return
         units = {axis: labels[axis] // (self._group if axis == "head" else 1) for axis in self._axes}
+        units |= {axis: selectors.find(units[axis], held) for axis, (held, n) in self._axes.items() if len(held) < n}
+        if layer < 0 or any((each < 0).any() for each in units.values()):
+            return
         if "prompt" in labels and "position" in labels:
             yield self._at(layer, units, labels["prompt"], labels["position"])
             return
         tokens = np.flatnonzero(self._tokens.kept)
         prompts = np.searchsorted(self._tokens.starts, tokens, side="right") - 1
         positions = tokens - self._tokens.starts[prompts]
-        from_end = positions - self._tokens.lengths[prompts]
+        from_end = positions - self._tokens.prompt_lengths[prompts]
+        from_end = np.where(from_end < 0, from_end, positions)  # an answer has no negative positions
         if "prompt" in labels:
             yield self._mean(layer, units, labels["prompt"], prompts)
         elif "position" in labels:
@@ -59,9 +64,7 @@ class Recorded:
         tokens = self._tokens
         known = (prompts >= 0) & (prompts < len(tokens.lengths))
         prompts = prompts * known
-        lengths = tokens.lengths[prompts] * known
-        positions = positions + lengths * (positions < 0)
-        index = tokens.index(prompts, np.where(positions < lengths, positions, -1))
+        index = tokens.index(prompts, np.where(known, tokens.absolute(prompts, positions), -1))
         rows = np.where((index >= 0) & tokens.kept[index], self._offsets[index], -1)
         distinct = np.unique(rows.clip(min=0))
         table = read_rows(self._packed, distinct, layer=np.array([layer]))[0]

@@ -1,16 +1,16 @@
 """What `layer=`, `head=`, `neuron=`, `prompt=` and `position=` mean."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from entoscope.errors import summarise
+from entoscope.errors import is_integer, summarise
 
 Selector = int | Sequence[int] | np.ndarray | None
-Position = Selector | xr.DataArray
+Position = Selector | xr.DataArray | Mapping[str, int | xr.DataArray]
 
 
 def as_indices(name: str, selector: Any) -> np.ndarray:
@@ -65,13 +65,17 @@ def as_slice(indices: np.ndarray) -> slice | np.ndarray:
 
 
 def position_labels(position: Any, prompts: xr.DataArray, n_prompts: int | None = None) -> xr.Variable:
-    """`position` as a variable over nothing, `position`, or the dimensions of `prompts`."""
-    if isinstance(position, xr.DataArray) and "prompt" in position.dims:
-        if position.ndim > 1 or position.dtype.kind not in "iu":
+    """`position` as a variable over `position`; or over the dimensions of `prompts`, `mark`, both or neither."""
+    position = marked_positions(position) if isinstance(position, Mapping) else position
+    if isinstance(position, xr.DataArray) and {"prompt", "mark"} & set(position.dims):
+        if set(position.dims) - {"prompt", "mark"} or position.dtype.kind not in "iu":
             raise ValueError(
                 f"position has the dimensions {position.dims} and type {position.dtype}. Give one integer a prompt."
             )
-        return xr.Variable(prompts.dims, position.values[prompt_places(position, prompts, "position", n_prompts)])
+        if "prompt" not in position.dims:
+            return position.variable.to_base_variable()
+        places = xr.Variable(prompts.dims, prompt_places(position, prompts, "position", n_prompts))
+        return position.variable.transpose("prompt", ...).to_base_variable().isel(prompt=places)
     indices = as_indices("position", position)
     return xr.Variable(("position",)[: indices.ndim], indices)
 
@@ -113,28 +117,44 @@ def prompt_places(values: xr.DataArray, prompts: xr.DataArray, name: str, n_prom
     return in_order
 
 
-def absolute_positions(labels: xr.Variable, lengths: xr.Variable) -> xr.Variable:
+class Lengths(NamedTuple):
+    """For each prompt, what a negative position counts from, and how many positions there are with any answer."""
+
+    prompt: xr.Variable
+    whole: xr.Variable
+
+    @classmethod
+    def of(cls, array: xr.DataArray | xr.Dataset) -> "Lengths | None":
+        if "prompt_length" not in array.coords:
+            return None
+        own = array["prompt_length"].variable.compute()
+        return cls(own, own + array["answer_length"].variable.compute() if "answer_length" in array.coords else own)
+
+
+def absolute_positions(labels: xr.Variable, lengths: Lengths) -> xr.Variable:
     """Each label as an index into each prompt; -1 where the prompt is too short."""
-    index = lengths * (labels < 0) + labels
-    return index.where((index >= 0) & (index < lengths), -1)
+    index = lengths.prompt * (labels < 0) + labels
+    return index.where((index >= 0) & (index < lengths.whole), -1)
 
 
-def checked_positions(labels: xr.Variable, lengths: xr.Variable) -> xr.Variable:
+def checked_positions(labels: xr.Variable, lengths: Lengths) -> xr.Variable:
     """`absolute_positions`. A position shared by the prompts must lie in one of them; a prompt's own, in that one."""
     index = absolute_positions(labels, lengths)
     shared_over = [dim for dim in index.dims if dim not in labels.dims]
-    outside = ~(index >= 0).any(shared_over).values
+    outside = ~(index >= 0).any(shared_over).transpose(*labels.dims).values
     if outside.any():
-        length = int(lengths.max() if shared_over else lengths.set_dims(labels.sizes).values[outside].flat[0])
+        own, whole = (
+            int(n.max() if shared_over else n.set_dims(labels.sizes).values[outside].flat[0]) for n in lengths
+        )
         which = "the longest prompt" if shared_over else "its prompt"
         raise ValueError(
-            f"Position {labels.values[outside].flat[0]} is out of range: {which} has {length} tokens. "
-            f"Use 0 to {length - 1}, or -1 to -{length}."
+            f"Position {labels.values[outside].flat[0]} is out of range: {which} has {whole} tokens. "
+            f"Use 0 to {whole - 1}, or -1 to -{own}."
         )
     return index
 
 
-def position_places(wanted: xr.Variable, lengths: xr.Variable | None, held: np.ndarray, holder: str) -> xr.Variable:
+def position_places(wanted: xr.Variable, lengths: Lengths | None, held: np.ndarray, holder: str) -> xr.Variable:
     """Where each position lies in `held`, under its label from either end. Past a prompt's end it is -1."""
     if lengths is None:
         if (wanted.values < 0).any() and (held >= 0).all():
@@ -144,10 +164,40 @@ def position_places(wanted: xr.Variable, lengths: xr.Variable | None, held: np.n
             )
         return wanted.copy(data=locate("position", wanted.values, held, holder))
     index = absolute_positions(wanted, lengths)
-    places = np.maximum(find(index.values, held), find((index - lengths).values, held))
+    from_end = (index - lengths.prompt).values
+    places = np.maximum(find(index.values, held), np.where(from_end < 0, find(from_end, held), -1))
     missing = (places < 0) & (index.values >= 0)
     if missing.any():
         label = wanted.set_dims(index.sizes).values[missing].flat[0]
         resolved = f", which is a prompt's position {index.values[missing].flat[0]}" if label < 0 else ""
         raise ValueError(f"{holder} has no position {label}{resolved}: it has {summarise(held)}. Select among those.")
     return index.copy(data=np.where(index.values < 0, -1, places))
+
+
+def position_attrs(position: Position, n_prompts: int) -> dict[str, Any]:
+    """A selection as a cache keeps it."""
+    if position is None:
+        return {}
+    labels = position_labels(position, xr.DataArray(np.arange(n_prompts), dims="prompt"))
+    if "prompt" not in labels.dims and "mark" not in labels.dims:
+        return {"positions": list(dict.fromkeys(labels.values.ravel().tolist()))}
+    marks = {
+        name: [each if is_integer(each) else str(each) for each in names.tolist()]
+        for name, names in mark_coords(position).items()
+    }
+    return {"prompt_positions" if "prompt" in labels.dims else "positions": labels.values.tolist()} | marks
+
+
+def kept_position(attrs: Mapping[Any, Any]) -> Position:
+    """The reverse of `position_attrs`."""
+    marks = {"mark": np.array(attrs["mark"], dtype=object)} if "mark" in attrs else {}
+    if "prompt_positions" in attrs:
+        values = np.array(attrs["prompt_positions"])
+        return xr.DataArray(values, {"prompt": np.arange(len(values))} | marks, ("prompt", *marks))
+    return xr.DataArray(attrs["positions"], marks, ("mark",)) if marks else attrs.get("positions")
+
+
+def mark_coords(position: Position) -> dict[str, np.ndarray]:
+    if isinstance(position, Mapping):
+        return {"mark": np.array(list(position), dtype=object)}
+    return {"mark": position["mark"].values} if isinstance(position, xr.DataArray) and "mark" in position.dims else {}

@@ -35,6 +35,9 @@ def describe_store(store: Store) -> str:
         facts["BOS"] = "added to text" if attrs["prepend_bos"] else "not added"
         facts["positions"] = summarise(attrs["positions"]) if "positions" in attrs else "all"
         facts["positions"] = "one for each prompt" if "prompt_positions" in attrs else facts["positions"]
+        own = any("kept" in node.variables for node in cache["activations"].children.values())
+        facts["positions"] = "each site's own" if own else facts["positions"]
+        facts["prompts"] += ", answers included" * ("answer" in cache["tokens"].variables)
         facts["activations"] = f"{', '.join(layout.recorded(cache, 'activations'))} ({attrs['dtype']})"
     facts["weights"] = ", ".join(["readout", *layout.recorded(cache, "weights")])
     layers = {

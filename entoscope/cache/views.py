@@ -49,10 +49,10 @@ class PaddedView(LazyArray):
 
     def units(self, chosen: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """The site, and the labels of the layers, heads and neurons that these indices reach in the cache."""
+        node = self._cache.get()[f"activations/{self._site}"]
         found = {axis: picks[chosen[axis]] for axis, picks in self._picks.items()}
-        if "layer" in found:
-            found["layer"] = self._cache.get()[f"activations/{self._site}"].variables["layer"].values[found["layer"]]
-        return found | {"site": self._site}
+        held = {axis: node.variables[axis].values[found[axis]] for axis in found if axis in node.variables}
+        return found | held | {"site": self._site}
 
     def _gather(self, rows: np.ndarray, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
         """`[layer, *rows.shape, ...]`, with one layer if the site has none."""

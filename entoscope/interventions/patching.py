@@ -14,6 +14,7 @@ from entoscope.internals.of_xarray import text_variable
 from entoscope.interventions.edits import Edit
 from entoscope.interventions.engine import Resumed, States, Whole, some
 from entoscope.interventions.grid import Grid
+from entoscope.interventions.labels import resolved
 from entoscope.interventions.metrics import Scorer, read_metric
 from entoscope.interventions.reading import Arrays, read_edits
 from entoscope.interventions.runs import Run, run_of
@@ -115,7 +116,7 @@ def measured_ends(model: Model, run: Run, measure_at: Any, targets: Sequence[Tar
         raise ValueError(
             f"{argument('measure_at', measure_at)} is not one position. Give an int, or a DataArray over prompt."
         )
-    ends = selectors.checked_positions(labels.set_dims(lengths.sizes), lengths).values + 1
+    ends = selectors.checked_positions(labels.set_dims(lengths.sizes), selectors.Lengths(lengths, lengths)).values + 1
     for target in targets:
         tails = (target.ids[:, :-1, 0] >= 0).sum(1)
         if (bad := (tails > 0) & ((ends < lengths.values) | (ends + tails > model.context))).any():
@@ -130,7 +131,7 @@ def token_coords(run: Run, grid: Grid) -> dict[Hashable, xr.Variable]:
     """The text at each position of a sweep over positions."""
     if "position" not in grid.sizes:
         return {}
-    index = selectors.absolute_positions(grid.coords["position"], grid.coords["prompt_length"]).values
+    index = resolved(grid.coords["position"], run.lengths, run.lengths).values
     ids = np.array([np.where(own < 0, -1, tokens[own]) for tokens, own in zip(run.inputs, index, strict=True)])
     return {"input_str_token": text_variable(("prompt", "position"), run.vocabulary.labels(ids))}
 

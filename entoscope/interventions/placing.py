@@ -23,7 +23,7 @@ PLACED = "placed "
 _OWN_UNITS = "own_units"  # an attribute, so that they are still a head's or neuron's own when placed again
 
 _OF_TOKENS = ("input_token", "input_str_token", "generated", "answer")
-_OF_LENGTHS = ("prompt_length", "given_length")
+_OF_LENGTHS = ("prompt_length", "given_length", "answer_length")
 
 
 def place(

@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
 def read_target(given: Any, name: str, run: Run, vocab: int) -> Target:
     count, vocabulary = len(run.inputs), run.vocabulary
-    items = _for_each_prompt(given, name, count)
+    items = for_each_prompt(given, name, count)
     rows, texts = [], []
     for prompt, item in enumerate(items):
         if isinstance(item, str):
@@ -44,7 +44,7 @@ def read_target(given: Any, name: str, run: Run, vocab: int) -> Target:
     return Target(ids, np.array(texts, dtype=object))
 
 
-def _for_each_prompt(given: Any, name: str, count: int) -> list[Any]:
+def for_each_prompt(given: Any, name: str, count: int) -> list[Any]:
     if isinstance(given, xr.DataArray) and given.ndim:
         if "prompt" not in given.dims or given.ndim > 2 or "position" in given.dims:
             raise ValueError(

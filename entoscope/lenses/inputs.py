@@ -82,7 +82,7 @@ def _require_query_heads(x: xr.DataArray, cache: xr.DataTree, site: Site) -> Non
     if site.shared_heads and not ("per_query_head" in x.coords and x["per_query_head"].all()):
         for kind in ("weights", "activations"):
             if site.name in layout.recorded(cache, kind):
-                require_ungrouped(site, cache[kind][site.name].sizes["head"], cache.attrs["n_heads"])
+                require_ungrouped(site, layout.held_units(cache[kind][site.name], "head")[1], cache.attrs["n_heads"])
 
 
 def require_ungrouped(site: Site, heads: int, query_heads: int) -> None:

@@ -8,6 +8,7 @@ import xarray as xr
 
 from entoscope.cache import layout, selectors
 from entoscope.cache.layout import Tokens
+from entoscope.cache.rows import lengths_of
 from entoscope.errors import require_count, summarise
 from entoscope.internals.of_xarray import text_variable
 from entoscope.kernels.reducer import TARGET_ANSWERS
@@ -86,11 +87,7 @@ def ask(
 
 def _final_rows(x: xr.DataArray, cache: xr.DataTree) -> xr.Variable:
     """The row of the final state that goes with each prompt and position of `x`."""
-    if "states" not in cache.children or "final" not in cache["states"].variables:
-        raise ValueError(
-            "kl needs the model's final state, which this cache lacks. Record it with prompts, or give "
-            "cache_from_arrays final_state=."
-        )
+    layout.final_states(cache, "kl")
     own = "run" in x.coords and (x["run"].values == cache.attrs["run"]).all()
     if not (own and all(name in x.coords and x[name].dtype.kind in "iu" for name in ("prompt", "position"))):
         raise ValueError(
@@ -100,7 +97,6 @@ def _final_rows(x: xr.DataArray, cache: xr.DataTree) -> xr.Variable:
         )
     tokens, prompts = Tokens.of(cache), x["prompt"].variable.to_base_variable()
     selectors.locate("prompt", prompts.values, np.arange(len(tokens.lengths)))
-    lengths = prompts.copy(data=tokens.lengths[prompts.values])
-    positions = selectors.absolute_positions(x["position"].variable.to_base_variable(), lengths)
+    positions = selectors.absolute_positions(x["position"].variable.to_base_variable(), lengths_of(tokens, prompts))
     index = tokens.index(prompts.set_dims(positions.sizes).values, positions.values)
     return positions.copy(data=np.where((index >= 0) & tokens.kept[index], tokens.offsets()[index], -1))

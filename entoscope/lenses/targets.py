@@ -112,7 +112,7 @@ def _by_row(like: xr.DataArray, values: np.ndarray, x: xr.DataArray, cache: xr.D
         if "position" not in like.coords and like.sizes["position"] == x.sizes.get("position"):
             places["position"] = xr.Variable("position", np.arange(wanted.size))
         else:
-            lengths = x["prompt_length"].variable if "prompt_length" in x.coords else None
+            lengths = selectors.Lengths.of(x)
             places["position"] = selectors.position_places(wanted, lengths, like["position"].values, name)
     if "input_token" in like.coords and "input_token" in x.coords and set(like["input_token"].dims) <= set(places):
         theirs, ours = like["input_token"].variable.isel(places, missing_dims="ignore"), x["input_token"].variable

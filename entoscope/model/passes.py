@@ -14,7 +14,7 @@ from entoscope.internals.of_torch import children, own_tensors
 from entoscope.kernels.devices import plain_arithmetic
 from entoscope.model import parameters, precision
 from entoscope.model.hook_points import hook_point
-from entoscope.model.reaching import Deliver, Prepared, at_softmax, in_order
+from entoscope.model.reaching import Deliver, Prepared, at_softmax, in_order, until_read
 from entoscope.model.taps import Batch, Start, Tap
 from entoscope.model.user_code import Hook, UserCode, forwards_replaced, lent, muted
 from entoscope.model.wrapping import Bridge
@@ -60,11 +60,13 @@ class Runner:
         gradients: bool = False,
         start: Start | None = None,
         late_patterns: bool = False,
+        stop_early: bool = False,
         **inputs: Any,
     ) -> Float[Tensor, "batch position width"]:
         """The final state, or with `logits` the bridge's own logits. `inputs` go to the model.
 
         With a `start`, earlier blocks and their taps are left out. `late_patterns` taps attention at its softmax.
+        With `stop_early` it ends once each tap that reads has read, and its result means nothing.
         """
         final: list[Tensor] = []
 
@@ -81,6 +83,8 @@ class Runner:
                 return stream
             taps, output = [tap for tap in taps if tap.layer >= start.layer], start.as_output(stream)
             skipped = dict.fromkeys(list(self.bridge.blocks)[: start.layer], lambda *_, **__: output)
+        taps = until_read(taps, finish) if stop_early else taps
+        reading = {tap.act for tap in taps}
         taps = taps if logits else [*taps, Tap(BLOCK_OUTPUT, self.n_layers - 1, finish)]
         taps = in_order(taps, under_hooks=user_hooks and bool(self.user_code.places))
         for act in (tap.act for tap in taps if isinstance(tap.act, Prepared)):
@@ -97,7 +101,7 @@ class Runner:
             with contextlib.suppress(_Finished), torch.set_grad_enabled(gradients):
                 final.append(self.bridge(batch.tokens.to(self.device), **{"use_cache": False} | inputs))
         for tap, count in zip(taps, calls, strict=True):
-            if count != 1:
+            if count != 1 and not (stop_early and not count and (tap.writes or tap.act not in reading)):
                 raise UnreachedSite(tap, count)
         return final[0]
 

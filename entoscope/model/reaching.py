@@ -1,6 +1,7 @@
 """Making a write reach all that follows it, where a bridge's hook point does not."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,6 +55,19 @@ def _through_last_part(taps: Sequence[Tap], layer: int) -> list[Tap]:
 
     keep = Tap(_MIDDLE, layer, lambda value, _: states.append(value))
     return [keep, *taps, keep, Tap(_LAST_PART, layer, with_change, writes=True)]
+
+
+def until_read(taps: Sequence[Tap], finish: Callable[[Tensor, Batch], None]) -> list[Tap]:
+    """`taps`, of which the last to read calls `finish`."""
+    waiting = {i for i, tap in enumerate(taps) if not tap.writes}
+
+    def read(index: int, value: Tensor, batch: Batch) -> None:
+        taps[index].act(value, batch)
+        waiting.discard(index)
+        if not waiting:
+            finish(value, batch)
+
+    return [tap if tap.writes else tap._replace(act=functools.partial(read, i)) for i, tap in enumerate(taps)]
 
 
 class _AtSoftmax(TorchFunctionMode):

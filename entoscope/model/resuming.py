@@ -63,6 +63,49 @@ class Baseline:
         return final[:, -kept:], cache
 
 
+class Prefix:
+    """A pass over the tokens that several sequences start with, from which passes over their ends go on."""
+
+    def __init__(self, model: Model, ids: np.ndarray, taps: Sequence[Tap] = (), **options: Any) -> None:
+        from transformers import DynamicCache
+
+        self._model, self._length, self._options, cache = model, len(ids), options, DynamicCache()
+        model.run(Batch.of([ids]), taps, past_key_values=cache, **options)
+        self._memories = [(layer.keys, layer.values) for layer in cache.layers]
+
+    def rest(self, sequences: Sequence[np.ndarray], prompts: Any = None) -> Batch:
+        batch = Batch.of([ids[self._length :] for ids in sequences], prompts)
+        return batch._replace(positions=np.where(batch.positions < 0, -1, batch.positions + self._length))
+
+    def run(self, rest: Batch, taps: Sequence[Tap] = ()) -> Float[Tensor, "batch position d_model"]:
+        from transformers import Cache
+
+        rows = torch.zeros(len(rest.tokens), dtype=torch.int64, device=self._model.device)
+        cache = Cache(layers=[_resumed_layer()(*pair, rows, 0, False) for pair in self._memories])
+        mask = rows.new_ones(len(rows), self._length + rest.tokens.shape[1])
+        return self._model.run(rest, taps, past_key_values=cache, attention_mask=mask, **self._options)
+
+
+def can_share(model: Model, length: int) -> bool:
+    """Whether a `Prefix` gives what whole passes do, on sequences of up to this length."""
+
+    def agrees() -> bool:
+        ids = checks.probe_ids(model.vocab)
+        sequences = [ids, ids[[0, 1, 2, 3, 0, 1]]]
+        try:
+            prefix = Prefix(model, ids[:4], in_float32=True)
+            whole = model.run(Batch.of(sequences), in_float32=True)[:, 4:]
+            return checks.gap(prefix.run(prefix.rest(sequences)), whole) <= checks.tolerance()
+        except Exception:  # a model with another kind of cache can fail in any way
+            return False
+
+    return _may_skip(model, length) and model.once("shares", agrees)
+
+
+def _may_skip(model: Model, length: int) -> bool:
+    return not (model.hooks or 0 < model.rotary_switch < length)
+
+
 _SEEING_THE_MLP = {site for site in SITES.values() if site.sublayer == "mlp"} | {SITES["resid.mid"]}
 
 
@@ -95,6 +138,10 @@ def _resumed_layer() -> Any:
         def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
             if self.is_initialized:
                 return super().update(keys, values, *args, **kwargs)
+            if not self.hidden:
+                pairs = zip(self.whole, (keys, values), strict=True)
+                all_keys, all_values = (torch.cat([old.expand(len(new), -1, -1, -1), new], 2) for old, new in pairs)
+                return all_keys, all_values
             all_keys, all_values = (x.index_select(0, self._rows) for x in self.whole)
             all_keys[:, :, -self.hidden :], all_values[:, :, -self.hidden :] = keys, values
             if self._lasting:
@@ -107,9 +154,7 @@ def _resumed_layer() -> Any:
 
 def can_resume(model: Model, length: int) -> bool:
     """Whether resumed passes give what whole ones do, on sequences of up to this length."""
-    if model.hooks or 0 < model.rotary_switch < length:
-        return False
-    return model.once("resumes", lambda: _agrees(model))
+    return _may_skip(model, length) and model.once("resumes", lambda: _agrees(model))
 
 
 def _agrees(model: Model) -> bool:

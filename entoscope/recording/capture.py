@@ -1,8 +1,9 @@
 """Running prompts in batches, and packing what was asked for into arrays."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,21 +14,29 @@ from entoscope.cache.layout import Tokens, activation_dims
 from entoscope.errors import argument
 from entoscope.interventions.editor import Editor
 from entoscope.interventions.edits import Edit
-from entoscope.model.batching import batches
+from entoscope.model.batching import batches, most_tokens_for
 from entoscope.model.generation import Seen
 from entoscope.model.interface import Model
+from entoscope.model.resuming import Prefix, can_share
 from entoscope.model.taps import Batch, Tap
+from entoscope.recording.selection import Kept, kept_tokens, shared_positions
+from entoscope.recording.sharing import shared_starts
 from entoscope.sites import BLOCK_INPUT, BLOCK_OUTPUT, Site
 
+_KEYS_PER_TOKEN = 8  # a pass after a shared start copies a layer's keys, up to this many times its tokens
 
-class Capture(NamedTuple):
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Capture:
     """One packed array of a cache, and where in the model it comes from."""
 
     path: str
     dims: tuple[str, ...]
     site: Site
-    layers: tuple[int, ...]
+    layers: list[int]
     inner_shape: tuple[int, ...]
+    units: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    positions: Mapping[str, Any] | None = None  # by default, those of the cache's states
 
     @property
     def pairs(self) -> bool:
@@ -41,17 +50,19 @@ class Capture(NamedTuple):
         return math.prod(self.shape(1))
 
 
-def plan_captures(model: Model, sites: Sequence[Site], layers: list[int]) -> list[Capture]:
+def plan_captures(model: Model, kept: Sequence[Kept], final_state: bool) -> list[Capture]:
     """The sites asked for; the final state, for KL; and with `embed` the first state, which adds positions to it."""
-    captures = []
-    for site in sites:
-        path, shape = f"activations/{site.name}/activation", model.site_shape(site, layers)
-        captures.append(Capture(path, activation_dims(site), site, tuple(layers) if site.layered else (0,), shape))
-    states = {"final": (BLOCK_OUTPUT, model.n_layers - 1)}
-    if any(site.attributed and not site.layered for site in sites):
+    captures, are_alike = [], shared_positions(kept) is not None
+    for site, layers, positions, units in kept:
+        sizes = zip(site.axes, model.site_shape(site, layers), strict=False)
+        shape = tuple(len(units[axis]) if axis in units else size for axis, size in sizes)
+        path, own = f"activations/{site.name}/activation", None if are_alike else positions
+        captures.append(Capture(path, activation_dims(site), site, layers if site.layered else [0], shape, units, own))
+    states = {"final": (BLOCK_OUTPUT, model.n_layers - 1)} if final_state else {}
+    if any(each.site.attributed and not each.site.layered for each in kept):
         states["initial"] = BLOCK_INPUT, 0
     for name, (site, layer) in states.items():
-        captures.append(Capture(f"states/{name}", ("row", "d_model"), site, (layer,), (model.d_model,)))
+        captures.append(Capture(f"states/{name}", ("row", "d_model"), site, [layer], (model.d_model,)))
     return captures
 
 
@@ -70,50 +81,78 @@ class Recorder:
     ) -> None:
         self.model, self.tokens, self.captures, self.dtype = model, tokens, captures, np.dtype(dtype)
         self._batch_size, self._seen, self.edits = batch_size, seen or {}, edits
-        self._offsets = {pairs: tokens.offsets(pairs) for pairs in {c.pairs for c in captures}}
-        self._starts = {pairs: offsets[tokens.starts] for pairs, offsets in self._offsets.items()}
+        self.kept = {c: tokens.kept if c.positions is None else kept_tokens(tokens, c.positions) for c in captures}
+        distinct = {(id(kept), c.pairs): kept for c, kept in self.kept.items()}
+        offsets = {key: tokens.keeping(kept).offsets(key[1]) for key, kept in distinct.items()}
+        self._offsets = {c: offsets[id(kept), c.pairs] for c, kept in self.kept.items()}
+        self._starts = {c: offsets[tokens.starts] for c, offsets in self._offsets.items()}
         self.bytes_before = np.sum([self.starts(c) * c.row_size for c in captures], axis=0) * self.dtype.itemsize
 
     def starts(self, capture: Capture) -> np.ndarray:
         """The first row of each prompt in this array, then the number of rows."""
-        return self._starts[capture.pairs]
+        return self._starts[capture]
 
     def record(
         self, first: int, stop: int, advance: Callable[[int], object], *, in_float32: bool = False
     ) -> dict[str, np.ndarray]:
         """The rows of prompts `first` to `stop`, by path. `advance` hears of each batch's tokens."""
+        model, lengths, of_prompt = self.model, self.tokens.lengths, self.tokens.of_prompt
         arrays = {
             c.path: np.empty(c.shape(self.starts(c)[stop] - self.starts(c)[first]), self.dtype) for c in self.captures
         }
-        to_run = np.array([prompt for prompt in range(first, stop) if prompt not in self._seen], dtype=np.int64)
-        groups = [[prompt] for prompt in range(first, stop) if prompt in self._seen]
-        groups += [to_run[each].tolist() for each in batches(self.model, self.tokens.lengths[to_run], self._batch_size)]
-        for prompts in groups:
-            batch = Batch.of([self.tokens.of_prompt(prompt) for prompt in prompts], prompts)
-            taps = [tap for c in self.captures for tap in self._taps(c, arrays[c.path], batch, first)]
-            if seen := self._seen.get(prompts[0]):
-                for tap in taps:
-                    tap.act(seen[tap.site.name, tap.layer], batch)
-            else:
-                writes = Editor(self.model, self.edits, batch.prompts).taps()
-                self.model.run(batch, [*writes, *taps], in_float32=in_float32)
-            advance(int(self.tokens.lengths[prompts].sum()))
+        options = {"in_float32": in_float32, "stop_early": "states/final" not in arrays}
+
+        def taps(batch: Batch) -> list[Tap]:
+            return [tap for c in self.captures for tap in self._taps(c, arrays[c.path], batch, first)]
+
+        for prompt in (prompt for prompt in self._seen if first <= prompt < stop):
+            batch = Batch.of([of_prompt(prompt)], [prompt])
+            for tap in taps(batch):
+                tap.act(self._seen[prompt][tap.site.name, tap.layer], batch)
+            advance(int(lengths[prompt]))
+        left = np.setdiff1d(np.arange(first, stop), list(self._seen))
+        sharing = list(self._sharing(left))
+        for group, shared in sharing:
+            start = Batch.of([of_prompt(group[0])[:shared]])
+            for_all = Batch(start.tokens, group, np.broadcast_to(start.positions, (len(group), shared)))
+            prefix = Prefix(model, of_prompt(group[0])[:shared], taps(for_all), **options)
+            most = max(_KEYS_PER_TOKEN * most_tokens_for(model) // lengths[group].max(), 1)
+            for chosen in batches(model, lengths[group] - shared, self._batch_size):
+                for prompts in np.array_split(group[chosen], math.ceil(len(chosen) / most)):
+                    rest = prefix.rest(list(map(of_prompt, prompts)), prompts)
+                    prefix.run(rest, taps(rest))
+                    advance(int(lengths[prompts].sum()))
+        left = np.setdiff1d(left, np.concatenate([left[:0], *(group for group, _ in sharing)]))
+        for prompts in (left[chosen] for chosen in batches(model, lengths[left], self._batch_size)):
+            batch = Batch.of(list(map(of_prompt, prompts)), prompts)
+            model.run(batch, [*Editor(model, self.edits, prompts).taps(), *taps(batch)], **options)
+            advance(int(lengths[prompts].sum()))
         return arrays
 
+    def _sharing(self, prompts: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+        """An edit may differ between prompts; and a pass that stops in the first block may leave no keys."""
+        if not self.edits and max(max(c.layers) for c in self.captures):
+            for group, shared in shared_starts(list(map(self.tokens.of_prompt, prompts))):
+                if can_share(self.model, self.tokens.lengths[prompts[group]].max()):
+                    yield prompts[group], shared
+
     def _taps(self, capture: Capture, array: np.ndarray, batch: Batch, first: int) -> list[Tap]:
+        """A batch with one row of tokens for several prompts gives its values to each."""
         index = self.tokens.index(batch.prompts[:, None], batch.positions)
-        wanted, rows = (index >= 0) & self.tokens.kept[index], self._offsets[capture.pairs][index]
+        wanted, rows = (index >= 0) & self.kept[capture][index], self._offsets[capture][index]
         if capture.pairs:
             keys = np.arange(batch.positions.max() + 1)
             wanted, rows = wanted[:, :, None] & (keys <= batch.positions[:, :, None]), rows[:, :, None] + keys
-        places = torch.from_numpy(rows[wanted] - self.starts(capture)[first])
-        cells = None if wanted.all() else torch.from_numpy(np.flatnonzero(wanted))
+        places, count = torch.from_numpy(rows[wanted] - self.starts(capture)[first]), len(batch.tokens) * wanted[0].size
+        picks = {} if wanted.all() and count == wanted.size else {0: np.flatnonzero(wanted) % count}
+        picks |= {1 + capture.site.axes.index(axis): held for axis, held in capture.units.items()}
         pattern = "batch head query key -> (batch query key) head" if capture.pairs else "b p ... -> (b p) ..."
 
         def tap(destination: Tensor, layer: int) -> Tap:
             def keep(value: Tensor, batch: Batch) -> None:
                 value = rearrange(value, pattern)
-                value = value if cells is None else value.index_select(0, cells.to(value.device))
+                for axis in sorted(picks, key=lambda axis: len(picks[axis]) / value.shape[axis]):
+                    value = value.index_select(axis, torch.from_numpy(picks[axis]).to(value.device))
                 destination.index_copy_(0, places, _narrow(value, destination.dtype, capture.site, layer).cpu())
 
             return Tap(capture.site, layer, keep)

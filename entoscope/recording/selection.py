@@ -1,0 +1,72 @@
+"""What a recording keeps of each site."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from entoscope.cache import selectors
+from entoscope.cache.layout import Tokens
+from entoscope.cache.rows import lengths_of
+from entoscope.errors import summarise
+from entoscope.model.interface import Model
+from entoscope.sites import SITES, Site, find_site
+
+Sites = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
+
+
+class Kept(NamedTuple):
+    site: Site
+    layers: list[int]
+    positions: dict[str, Any]  # as `position_attrs` gives them
+    units: dict[str, np.ndarray]  # the heads or neurons, where they are not all kept
+
+
+def asked_sites(sites: Sites, *, has_prompts: bool) -> dict[Site, Mapping[str, Any]]:
+    """Each site with its own selectors. None is named for a recording of all weights."""
+    if sites is None:
+        return {SITES["resid.post"]: {}} if has_prompts else {}
+    names = [sites] if isinstance(sites, str) or not isinstance(sites, Iterable) else list(sites)
+    asked = {find_site(name): sites[name] if isinstance(sites, Mapping) else {} for name in names}
+    if not asked:
+        raise ValueError("sites is empty. Name at least one site, such as 'resid.post'.")
+    if isinstance(sites, Mapping) and len(asked) < len(sites):
+        raise ValueError(f"sites names a site twice: {summarise(sites)}. Give each one selection.")
+    for site, own in asked.items():
+        axes = [axis for axis in site.places if axis != "key_position" and (has_prompts or axis == "layer")]
+        if not has_prompts and not site.weight:
+            raise ValueError(f"Site {site.name!r} names no weight, and there are no prompts to run. Give prompts.")
+        if not isinstance(own, Mapping) or set(own) - set(axes):
+            raise ValueError(
+                f"sites gives {site.name!r} the selection {repr(own)[:60]}. Give a dict with any of {summarise(axes)}, "
+                "or {} for all of it."
+            )
+    return asked
+
+
+def selection(model: Model, site: Site, own: Mapping[str, Any], n_prompts: int, **shared: Any) -> Kept:
+    """`own` selectors take the place of the `shared` ones."""
+    chosen = shared | dict(own)
+    layers = np.unique(selectors.resolve("layer", chosen["layer"], model.n_layers)).tolist()
+    model.require(site, layers)
+    sizes = dict(zip(site.axes, model.site_shape(site, layers), strict=False)) if own.keys() & site.axes else {}
+    units = {axis: np.unique(selectors.resolve(axis, chosen.get(axis), size)) for axis, size in sizes.items()}
+    units = {axis: held for axis, held in units.items() if len(held) < sizes[axis]}
+    return Kept(site, layers, selectors.position_attrs(chosen["position"], n_prompts), units)
+
+
+def shared_positions(kept: Sequence[Kept]) -> dict[str, Any] | None:
+    """None if the sites differ in theirs."""
+    return kept[0].positions if all(each.positions == kept[0].positions for each in kept) else None
+
+
+def kept_tokens(tokens: Tokens, positions: Mapping[str, Any]) -> np.ndarray:
+    """Whether each token is at one of `positions`."""
+    kept, prompts = np.full(len(tokens.ids), not positions), xr.Variable("prompt", np.arange(len(tokens.lengths)))
+    if positions:
+        labels = selectors.position_labels(selectors.kept_position(positions), xr.DataArray(prompts))
+        found = selectors.checked_positions(labels, lengths_of(tokens, prompts)).values.reshape(prompts.size, -1)
+        index = tokens.index(prompts.values[:, None], found)
+        kept[index[index >= 0]] = True
+    return kept
