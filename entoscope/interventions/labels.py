@@ -48,7 +48,8 @@ def checked(x: Any, kind: str, model: Model, run: Run, reach: np.ndarray) -> xr.
     """`x` with a label for each of its site's axes, inside the model; and with its prompts in the run's order."""
     if not isinstance(x, xr.DataArray):
         raise ValueError(
-            f"{kind} was given a {type(x).__name__}, which does not say where it goes. Pass it through place."
+            f"{kind} was given a value of type {type(x).__name__}, which does not say where it goes. Pass it through "
+            "place, or give the result of activations."
         )
     if not x.size:
         raise ValueError(
@@ -134,7 +135,7 @@ def _with_axis(x: xr.DataArray, kind: str, axis: str, size: int | None) -> xr.Da
     labels = x[axis].variable.to_base_variable().astype(np.int64)
     if crossed := {*labels.dims, *(() if asked is None else asked.dims)} & {
         *site_of(x).places,
-        *["prompt"] * (axis != "position"),
+        *["prompt"] * (axis not in POSITIONS),
     } - {axis}:
         raise ValueError(
             f"The {axis} of the array in {kind} changes along {crossed.pop()}. Pass a list of edits instead."
@@ -244,10 +245,15 @@ def content_mark(values: xr.Variable, kind: str) -> str:
 
 
 def has_numbers(edit: Edit) -> bool:
-    """Whether it is not NaN somewhere that it goes."""
+    """Whether it is not NaN somewhere that it goes. A direction must not be zero, nor a key masked."""
+    if edit.site.space is None and edit.positions is not None and edit.units is not None:
+        first_keys = np.where(edit.units < 0, np.inf, edit.units).min(1)
+        if (first_keys > edit.positions.max(1)).all():
+            return False
     inside = [xr.Variable(("prompt", axis), index >= 0) for axis, index in edit.tokens.items()]
     for piece in _pieces(edit.values.sizes):
-        found = edit.values.isel(piece).compute().notnull()
+        values = edit.values.isel(piece).compute()
+        found = values.notnull() & (values != 0) if edit.kind == "remove" else values.notnull()
         found = found.any([dim for dim in found.dims if dim not in ("prompt", *POSITIONS)])
         for mask in inside:
             found = found & mask.isel(piece, missing_dims="ignore")

@@ -542,3 +542,17 @@ def test_no_argument_is_changed():
     for now, then in zip(arrays, before, strict=True):
         xr.testing.assert_identical(now, then)
     assert len(edits["replace"]) == 2 and (vector == VECTOR).all()
+
+
+def test_a_key_for_each_prompt():
+    keys, prompts = xr.DataArray([3, 1], dims="prompt"), tiny.prompts(5, 3)
+    edit = es.place(0, "attn.pattern", layer=1, position=-1, key_position=keys)
+    x = es.activations(es.record(tiny.shared(), prompts, "attn.pattern", replace=edit), "attn.pattern", position=-1)
+    assert np.argwhere((x == 0).all("head").values).tolist() == [[0, 1, 3], [1, 1, 1]]
+
+
+def test_an_edit_that_can_change_nothing_is_refused():
+    with pytest.raises(ValueError, match="to zero a place, use replace"):
+        es.record(tiny.shared(), [1, 2, 3], remove=es.place(0, "attn.z", layer=1, head=3))
+    with pytest.raises(ValueError, match="keys all come after its queries"):
+        es.record(tiny.shared(), [1, 2, 3], replace=es.place(0, "attn.pattern", position=1, key_position=2))
