@@ -47,7 +47,7 @@ def read_edits(
             other = ", or its keys all come after its queries" * (site_of(x).space is None)
             other += ", or it is zero, which has no direction (to zero a place, use replace)" * (kind == "remove")
             raise ValueError(
-                f"The array in {kind} is wholly NaN where it goes{other}, so it would change nothing. Check it and any mask."
+                f"The array in {kind} is wholly NaN where it goes{other}, so it would change nothing. Check it."
             )
     for edit in (*run.edits, *edits):
         model.verify_writes(edit.site, edit.layers.tolist())
