@@ -1,0 +1,28 @@
+"""Recording less: a start that prompts share, and passes that stop early."""
+
+import torch
+
+import entoscope as es
+from benchmarks import harness
+from benchmarks.harness import header, medians, race, row, show
+from benchmarks.setting import Setting
+
+
+def main(setting: Setting) -> None:
+    model, start = setting.model, setting.tokens(1, 200)
+    tokens = torch.cat([start.expand(64, -1), setting.ids[200 : 200 + 64 * 8].view(64, 8)], dim=1)
+
+    def ours() -> object:
+        return es.activations(es.record(model, tokens, position=-1), "resid.post", position=-1)
+
+    def theirs() -> torch.Tensor:
+        return torch.cat([setting.peer_activations(part, "hook_resid_post")[:, :, -1] for part in tokens.split(8)])
+
+    harness.race_header("A shared start")
+    race("64 prompts that share 200 tokens and add 8, the last position", ours, [theirs], tolerance=1e-2, rounds=1)
+
+    prompts = setting.tokens(16, 128)
+    works = [lambda final=final: es.record(model, prompts, layer=2, final_state=final) for final in (False, True)]
+    short, whole = medians(works, 3)
+    header("Stopping early", "work", "`final_state=False`", "with the final state", "speed-up")
+    row("layer 2 of 16 prompts of 128 tokens", show(short), show(whole), f"{whole / short:.1f}x")
