@@ -8,7 +8,7 @@ import xarray as xr
 from entoscope.model.interface import Model
 from entoscope.model.loading import load_config
 from entoscope.model.wrapping import default_prepend_bos
-from entoscope.text.encoder import Encoder
+from entoscope.text.encoder import CacheEncoder, encoder_of
 from entoscope.text.tokens import Side, token_table
 
 
@@ -20,13 +20,15 @@ def tokenize(
     prepend_bos: bool | None = None,
     append_eos: bool = False,
 ) -> xr.Dataset:
-    """Tokenize strings or chats, given as to `record`. `tokenizer` is a name, a folder, a `Model` or an object.
+    """Tokenize strings or chats, given as to `record`. `tokenizer` is a name, folder, `Model`, cache or object.
 
     Returns `token`, `str_token`, `attention_mask`, `special`, and the character offsets `start` and `end`, over
     `(prompt, position)`. EOS stands in where there is no pad token. The rule for the BOS is `record`'s, and so are the
     position labels: 0, 1, ... when padded on the right, and ..., -2, -1 when padded on the left.
     """
-    encoder = Encoder(tokenizer)
+    encoder = encoder_of(tokenizer)
+    if isinstance(encoder, CacheEncoder):
+        return token_table(encoder, texts, padding_side, prepend_bos, encoder.default_bos, append_eos)
     if isinstance(tokenizer, Model):
         return token_table(encoder, texts, padding_side, prepend_bos, tokenizer.default_bos, append_eos)
     default = prepend_bos is None and encoder.has_bos and _adds_bos(str(encoder.source.name_or_path))

@@ -2,11 +2,13 @@
 
 import abc
 import os
+import types
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import orjson
+import xarray as xr
 
 from entoscope.errors import argument, first_line
 from entoscope.hashing import digest
@@ -79,6 +81,19 @@ class Encoder:
     def has_bos(self) -> bool:
         return self.source.bos_token_id is not None or self.source.eos_token_id is not None
 
+    @property
+    def eos(self) -> int:
+        if self.source.eos_token_id is None:
+            raise ValueError("This tokenizer has no EOS token to append. Leave append_eos out.")
+        return self.source.eos_token_id
+
+    @property
+    def pad(self) -> int:
+        for token in (self.source.pad_token_id, self.source.eos_token_id):
+            if token is not None:
+                return token
+        raise ValueError("These texts differ in length, and the tokenizer has no pad or EOS token. Set its pad_token.")
+
     def render(self, chat: Chat) -> str:
         """A chat as text, ready for the assistant to begin its turn, or to go on with one that the chat ends on."""
         if not all(isinstance(turn, Mapping) and None not in map(turn.get, ("role", "content")) for turn in chat):
@@ -96,3 +111,38 @@ class Encoder:
             raise ValueError(
                 f"The chat template refuses {str(chat)[:80]}: {first_line(error)} Mend the chat."
             ) from error
+
+
+class CacheEncoder(Encoder):
+    """What a cache keeps of its tokenizer: the splitting, the BOS, and whether that was added."""
+
+    def __init__(self, cache: xr.DataTree) -> None:
+        if "vocabulary" not in cache.children or "tokenizer_json" not in cache["vocabulary"].variables:
+            raise ValueError("This cache has no tokenizer. Record it with tokenizer=, or give the tokenizer itself.")
+        self.json = cache["vocabulary"].variables["tokenizer_json"].values.tobytes()
+        self.vocabulary = vocabulary_from_json(self.json)
+        self.default_bos, bos = bool(cache.attrs["prepend_bos"]), cache.attrs["bos_token"]
+        self._name = cache.attrs["tokenizer"]
+        self.source = types.SimpleNamespace(
+            bos_token_id=None if bos < 0 else bos, eos_token_id=None, pad_token_id=None, all_special_ids=[]
+        )
+
+    @property
+    def eos(self) -> int:
+        self.refuse("which token is the EOS")
+
+    @property
+    def pad(self) -> int:
+        return self.bos if self.has_bos else 0
+
+    def render(self, chat: Chat) -> str:
+        self.refuse("the chat template")
+
+    def refuse(self, what: str) -> NoReturn:
+        name = f", {self._name!r}" if self._name else ""
+        raise ValueError(f"A cache does not keep {what}. Give the tokenizer itself{name}.")
+
+
+def encoder_of(tokenizer: Any) -> Encoder:
+    """For a tokenizer in any form, or a cache."""
+    return CacheEncoder(tokenizer) if isinstance(tokenizer, xr.DataTree) else Encoder(tokenizer)

@@ -16,6 +16,8 @@ Token = int | str
 _SHORT_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 _CONTEXT = 16  # tokens, which is more than a word
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_ESCAPE = re.compile(rb"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8}|[\\nrt])")
+_LEADS = ("", "\n", '"', "(", ":", "a")  # what a word may follow
 
 
 def escape(text: str) -> str:
@@ -32,6 +34,16 @@ def _escape_character(character: str) -> str:
     if 0xDC80 <= code <= 0xDCFF:
         return f"\\x{code - 0xDC00:02x}"
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+@functools.lru_cache(maxsize=2**16)
+def token_bytes(label: str, token: int) -> bytes:
+    """What the token with this label and id spells."""
+
+    def unescaped(match: re.Match[bytes]) -> bytes:
+        return match[0].decode("unicode_escape").encode("latin-1" if match[0][1:2] == b"x" else "utf-8")
+
+    return _ESCAPE.sub(unescaped, label.removesuffix(f"<{token}>").encode())
 
 
 @functools.cache
@@ -51,9 +63,14 @@ class Vocabulary:
     """Token labels for a model with no tokenizer: those given, or else `<id>`."""
 
     def __init__(self, labels: Sequence[str] = ()) -> None:
+        self.special_ids: list[int] = []
         self._given = list(labels)
         self._known = {-1: ""}
         self._first: dict[int, np.ndarray] = {}
+
+    def adds_space(self) -> bool:
+        """Whether a space is put before a text's first word, as in SentencePiece."""
+        return False
 
     def labels(self, tokens: np.ndarray | Sequence[int]) -> np.ndarray:
         """The label of each id, as an object array of the same shape. Token -1 has the empty label."""
@@ -114,6 +131,7 @@ class TokenizerVocabulary(Vocabulary):
         steps = f"{self.tokenizer.decoder} {self.tokenizer.pre_tokenizer} {self.tokenizer.normalizer}"
         self._byte_level = "ByteLevel" in steps
         self._marks_spaces = "▁" in steps
+        self.special_ids = sorted(token for token, entry in self._added.items() if entry.special)
 
     @functools.cached_property
     def size(self) -> int:
@@ -130,6 +148,19 @@ class TokenizerVocabulary(Vocabulary):
             if broken is None:
                 raise
             raise ValueError(f"{broken[:60]!r} is not valid Unicode. Read the text again as UTF-8.") from error
+
+    def adds_space(self) -> bool:
+        return "".join(self.labels(self.encode(["a"])[0].ids)).startswith(" ")
+
+    def inside_text(self, text: str) -> list[int]:
+        """The tokens of `text` where it starts a token, with no space added or lost. Empty if it never does."""
+        for lead in _LEADS:
+            start, whole = (each.ids for each in self.encode([lead, lead + text]))
+            spelled = "".join(self.labels(whole[len(start) :]))
+            spaces = {len(each) - len(each.lstrip(" ")) for each in (text, spelled)}
+            if spelled and whole[: len(start)] == start and len(spaces) == 1:
+                return whole[len(start) :]
+        return []
 
     def spelling(self, text: str, before: np.ndarray, size: int) -> list[int]:
         found = self._lookup(text)

@@ -8,7 +8,7 @@ import xarray as xr
 
 from entoscope.errors import is_integer
 from entoscope.internals.of_xarray import text_variable
-from entoscope.text.encoder import Encoder
+from entoscope.text.encoder import CacheEncoder, Encoder, encoder_of
 from entoscope.text.prompts import as_ids, as_text, choose_bos, needs_bos, split_prompts
 from entoscope.text.reader import each_prompt
 
@@ -23,9 +23,7 @@ def token_table(
     """`tokenize`, once the model's own rule for the BOS is known."""
     if padding_side not in ("left", "right"):
         raise ValueError(f"padding_side={padding_side!r} is unknown. Use 'left' or 'right'.")
-    eos = encoder.source.eos_token_id
-    if append_eos and eos is None:
-        raise ValueError("This tokenizer has no EOS token to append. Leave append_eos out.")
+    eos = encoder.eos if append_eos else None
     prompts = list(each_prompt(texts))
     strings = [text for prompt in prompts if (text := as_text(prompt, lambda: encoder)) is not None]
     if not prompts or len(strings) < len(prompts):
@@ -43,7 +41,7 @@ def token_table(
     place = np.arange(width)
     mask = (place >= first[:, None]) & (place < (first + lengths)[:, None])
     written = (place >= (first + before)[:, None]) & (place < (first + before + counts)[:, None])
-    token = np.full(mask.shape, 0 if mask.all() else _pad_token(encoder))
+    token = np.full(mask.shape, 0 if mask.all() else encoder.pad)
     token[written] = np.fromiter(itertools.chain.from_iterable(ids), np.int64)
     token[before, first[before]] = bos[True] or 0
     token[after, (first + lengths - 1)[after]] = eos or 0
@@ -60,24 +58,16 @@ def token_table(
     return xr.Dataset(variables, coords | {"prompt_length": ("prompt", lengths)})
 
 
-def _pad_token(encoder: Encoder) -> int:
-    for token in (encoder.source.pad_token_id, encoder.source.eos_token_id):
-        if token is not None:
-            return token
-    raise ValueError("These texts differ in length, and the tokenizer has no pad or EOS token. Set its pad_token.")
-
-
 def _special_ids(encoder: Encoder) -> list[int]:
-    added = encoder.vocabulary.tokenizer.get_added_tokens_decoder()
-    return sorted({*encoder.source.all_special_ids, *(token for token, entry in added.items() if entry.special)})
+    return sorted({*encoder.source.all_special_ids, *encoder.vocabulary.special_ids})
 
 
 def decode(tokenizer: Any, tokens: Any, *, skip_special: bool = False) -> xr.DataArray:
     """The text of each prompt, pads left out. `tokens` is the result of `tokenize`, or token ids.
 
-    A BOS or EOS token is part of the text unless `skip_special` is set.
+    A BOS or EOS token is part of the text unless `skip_special` is set. `tokenizer` may be a cache.
     """
-    encoder, labels = Encoder(tokenizer), {}
+    encoder, labels = encoder_of(tokenizer), {}
     source = encoder.source
     if isinstance(tokens, xr.DataArray | xr.Dataset) and "prompt" in tokens.coords:
         labels = {"prompt": np.atleast_1d(tokens["prompt"].values)}
@@ -94,7 +84,7 @@ def decode(tokenizer: Any, tokens: Any, *, skip_special: bool = False) -> xr.Dat
 
 def vocabulary(tokenizer: Any) -> xr.DataArray:
     """The label of every token, over `vocab`."""
-    known = Encoder(tokenizer).vocabulary
+    known = encoder_of(tokenizer).vocabulary
     labels = text_variable(("vocab",), known.first_labels(known.size))
     return xr.DataArray(labels, {"vocab": np.arange(known.size)}, name="str_token")
 
@@ -105,7 +95,9 @@ def special_tokens(tokenizer: Any) -> xr.Dataset:
     Beside "bos", "eos", "pad" and "unk", a marker in the chat template has the role "chat <text>", and any other
     special token "other <text>".
     """
-    encoder = Encoder(tokenizer)
+    encoder = encoder_of(tokenizer)
+    if isinstance(encoder, CacheEncoder):
+        encoder.refuse("the roles of special tokens")
     roles = {role: token for role in _ROLES if (token := getattr(encoder.source, f"{role}_token_id")) is not None}
     template, named = str(encoder.source.chat_template or ""), set(roles.values())
     for token in _special_ids(encoder):
