@@ -1,7 +1,11 @@
 from .analyses.attribution import attribute as attribute
 from .analyses.circuits import singular_vectors as singular_vectors
 from .analyses.circuits import token_pairs as token_pairs
+from .analyses.depth import prediction_depth as prediction_depth
+from .analyses.contexts import top_contexts as top_contexts
 from .analyses.search import search as search
+from .analyses.words import find as find
+from .analyses.words import word_starts as word_starts
 from .cache.arrays import cache_from_arrays as cache_from_arrays
 from .cache.positions import at_position as at_position
 from .cache.select import activations as activations
@@ -40,6 +44,8 @@ from .plots.effects import plot_effects as plot_effects
 from .plots.evaluation import plot_evaluation as plot_evaluation
 from .plots.lens import plot_lens as plot_lens
 from .plots.page import save_html as save_html
+from .plots.saving import save_figure as save_figure
+from .plots.text import plot_text as plot_text
 from .plots.tokens import plot_tokens as plot_tokens
 from .plots.trajectory import plot_trajectory as plot_trajectory
 from .primer.bpe import bpe_steps as bpe_steps

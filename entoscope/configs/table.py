@@ -25,6 +25,8 @@ def result_table(result: xr.Dataset) -> pd.DataFrame:
             if axis == "position":
                 labels = labels + result["prompt_length"] * (labels < 0)
             columns[f"source_{axis}"] = flat(labels)
+    if "mark" in result.coords:
+        columns["source_mark"] = flat(result["mark"])
     columns["source_activation"] = flat(result["site"])
     columns |= rank_columns(result, tuple(sizes))
     for name in ("target_probability", "target_rank") if "target" in result.dims else ():
@@ -36,7 +38,9 @@ def result_table(result: xr.Dataset) -> pd.DataFrame:
 def effects_table(result: xr.Dataset) -> pd.DataFrame:
     """One line for each cell of one prompt's sweep."""
     dims = list(result["effect"].dims)
-    names = ["site", *dims, *["input_str_token"] * ("position" in dims), "effect", "patched"]
+    beside = ("layer", "head", "neuron", "position", "input_str_token")
+    varying = [name for name in beside if name in result.coords and result[name].dims and name not in dims]
+    names = ["site", *dims, *varying, "effect", "patched"]
     return result.to_dataframe(dims).reset_index()[names]
 
 

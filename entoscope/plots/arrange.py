@@ -1,16 +1,19 @@
 """Laying any number of dimensions out as the rows and columns of one grid."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from entoscope.plots.models import Labelled, model_of, with_model_names
 from entoscope.plots.style import shorten, show_spaces
 
 Dims = str | Sequence[str] | None
 
+SCALARS = ("site", "circuit", "side", "layer", "head", "neuron", "mark", "position", "target", "token_set")
+PANELS = ("model", "mark")  # these stand side by side under headings
 _PREFIXES = {"layer": "L", "head": "H", "neuron": "N", "prompt": "P"}
 _TOKEN_COORDS = {"position": "input_str_token", "key_position": "key_str_token"}
 
@@ -21,10 +24,15 @@ class Side(NamedTuple):
     dims: list[Hashable]
     kept: np.ndarray  # the combinations that hold anything
     labels: list[str]
+    panels: list[str]  # the start of each label that names its panel, if there are panels
 
     @property
     def title(self) -> str:
-        return " × ".join(str(dim).replace("_", " ") for dim in self.dims)
+        return _joined(self.dims)
+
+    @property
+    def title_in_panel(self) -> str:
+        return _joined(self.dims[_panel_depth(self.dims) :])
 
 
 class Grid(NamedTuple):
@@ -40,7 +48,7 @@ class Grid(NamedTuple):
 
 def arrange(data: xr.Dataset, filled: xr.DataArray, x: Dims, y: Dims) -> Grid:
     """Lay out the dimensions of `filled`, less those of size 1. Rows and columns with nothing in them are left out."""
-    data = _with_plain_labels(data)
+    data = _with_plain_labels(with_model_names(data))
     named = [listed(x), listed(y)]
     for dim in (*named[0], *named[1]):
         if dim not in filled.dims or (dim in named[0] and dim in named[1]):
@@ -60,6 +68,32 @@ def listed(dims: Dims) -> list[str]:
     return [dims] if isinstance(dims, str) else list(dims or ())
 
 
+def slices(data: Labelled, dims: Sequence[Hashable]) -> Iterator[Labelled]:
+    """`data` at each combination of `dims`."""
+    data = data.assign_coords({dim: data[dim] for dim in dims if dim not in data.coords})
+    for index in np.ndindex(*(data.sizes[dim] for dim in dims)):
+        yield data.isel(dict(zip(dims, index, strict=True)))
+
+
+def members(data: xr.Dataset, dim: Hashable) -> list[str] | None:
+    """Names such as `L3 H1`, where `dim` merely counts through a list of heads, neurons or packed tokens."""
+    axes = ("prompt", "layer", "head", "neuron", "position")
+    along = [name for name in axes if name in data.coords and data[name].dims == (dim,)]
+    labels = data[dim].values.tolist()
+    if dim in axes or len(along) < 1 + (dim in data.coords) or any(isinstance(each, str | float) for each in labels):
+        return None
+    parts = [[_name(_PREFIXES.get(name, ""), value) for value in data[name].values.tolist()] for name in along]
+    return [" ".join(each) for each in zip(*parts, strict=True)]
+
+
+def _joined(dims: list[Hashable]) -> str:
+    return " × ".join(str(dim).replace("_", " ") for dim in dims)
+
+
+def _panel_depth(dims: list[Hashable]) -> int:
+    return len(list(itertools.takewhile(PANELS.__contains__, dims[:-1])))
+
+
 def _with_plain_labels(data: xr.Dataset) -> xr.Dataset:
     """An outer join or an unstack fills a token's text with NaN."""
     texts = (name for name in ("str_token", *_TOKEN_COORDS.values()) if name in data.variables)
@@ -67,8 +101,11 @@ def _with_plain_labels(data: xr.Dataset) -> xr.Dataset:
 
 
 def _default_columns(dims: list[Hashable]) -> list[Hashable]:
-    if "position" in dims:  # each prompt has its own tokens, so prompts stand side by side
-        return [dim for dim in ("prompt", "position") if dim in dims]
+    if "model" in dims and len(dims) > 1:
+        return ["model", *_default_columns([dim for dim in dims if dim != "model"])]
+    if {"position", "mark", "row"} & set(dims):  # each prompt has its own tokens, so prompts stand side by side
+        order = ("mark", "prompt", "position") if "position" in dims else ("prompt", "mark", "row")
+        return [dim for dim in order if dim in dims]
     others = [dim for dim in dims if dim != "layer"]
     return others[-1:] if len(dims) > 1 else []
 
@@ -82,9 +119,14 @@ def _matrix(
 
 
 def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
-    prefixes = _PREFIXES if len(dims) > 1 else {}
-    names = [[_name(prefixes.get(str(dim), ""), value) for value in data[dim].values.tolist()] for dim in dims]
-    labels = [" ".join(combination) for combination in itertools.product(*names)]
+    depth = _panel_depth(dims)
+    prefixes = _PREFIXES if len(dims) - depth > 1 else {}
+    names = [
+        members(data, dim) or [_name(prefixes.get(str(dim), ""), value) for value in data[dim].values.tolist()]
+        for dim in dims
+    ]
+    panels = [" ".join(combination[:depth]) for combination in itertools.product(*names)]
+    labels = [" ".join(combination[depth:]) for combination in itertools.product(*names)]
     for dim, coord in _TOKEN_COORDS.items():
         if coord in data.coords and data[coord].dims and set(data[coord].dims) <= set(dims) and dim in data.coords:
             if dim not in dims and len(set(data[coord].values.flat)) == 1:
@@ -99,7 +141,8 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
             for label, mark in zip(labels, marks, strict=True)
         ]
     kept = np.flatnonzero(used)
-    return Side(dims, kept, [labels[i] for i in kept])
+    whole = [f"{panels[i]} {labels[i]}" if depth else labels[i] for i in kept]
+    return Side(dims, kept, whole, [panels[i] for i in kept if depth])
 
 
 def _name(prefix: str, value: Any) -> str:
@@ -110,13 +153,13 @@ def _name(prefix: str, value: Any) -> str:
     return show_spaces(value) if isinstance(value, str) and value.startswith(" ") else str(value)
 
 
-def describe(data: xr.Dataset | xr.DataArray, names: Sequence[Hashable]) -> list[str]:
-    """What these coordinates say, where they are scalars."""
+def describe(data: xr.Dataset | xr.DataArray, names: Sequence[Hashable], bare: Collection[str] = ()) -> list[str]:
+    """What these coordinates say, where they are scalars. Those in `bare` speak for themselves."""
     facts = []
     for name in (str(name) for name in names if name in data.coords and not data[name].dims):
         value = data[name].item()
         shown = show_spaces(str(value)) if name == "target" else f"{value:g}" if isinstance(value, float) else value
-        facts.append(str(value) if name in ("site", "circuit") else f"{name.replace('_', ' ')} {shown}")
+        facts.append(str(shown) if name in ("site", "circuit", "model", *bare) else f"{name.replace('_', ' ')} {shown}")
         if name == "position" and "input_str_token" in data.coords and not data["input_str_token"].dims:
             facts[-1] += f" ({show_spaces(token)})" if (token := data["input_str_token"].item()) else ""
     return facts
@@ -128,15 +171,9 @@ def measured(data: xr.Dataset | xr.DataArray) -> str:
     return " − ".join(show_spaces(str(*each)) if len(each) == 1 else name for name, each in tokens.items())
 
 
-def model_of(attrs: Mapping[Any, Any]) -> list[str]:
-    """The model's short name, if it is known."""
-    model = [str(attrs["model_name"]).rpartition("/")[2]] if "model_name" in attrs else []
-    return [attrs["model_title"]] if "model_title" in attrs else model
-
-
 def title_of(data: xr.Dataset | xr.DataArray, attrs: Mapping[Any, Any]) -> str:
     """The lens, the model, and whatever was selected down to one value."""
     lens = str(attrs.get("lens", "lens")).replace("_", " ").capitalize()
     edit = [attrs["edit_title"]] if "edit_title" in attrs else []
-    scalars = ("site", "circuit", "side", "layer", "head", "neuron", "position", "target", "token_set")
-    return f"{lens}: {', '.join([*model_of(attrs), *describe(data, scalars), *edit])}"
+    facts = ", ".join([*model_of(data, attrs), *describe(data, SCALARS), *edit])
+    return f"{lens}: {facts}" if facts else lens

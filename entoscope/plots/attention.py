@@ -26,7 +26,7 @@ def plot_attention(pattern: xr.DataArray) -> "Figure":
     labels = None if is_mask else np.where(z >= 0.05, numbers(z, ".2f"), "")
     colours = {"colorscale": BLUES, "zmin": 0, "zmax": 1, "showscale": not is_mask}
     colours["colorbar"] = {"title": {"text": "attention", "side": "right"}}
-    facts = ", ".join(describe(grid.data, ["layer", "head", "position"]))
+    facts = ", ".join(describe(grid.data, ["layer", "head", "mark", "position"]))
     title = "Attention mask: dark where a position may attend" if is_mask else f"Attention: {facts}".rstrip(": ")
     return style.figure(
         heatmap(grid, title, z, places(grid) + "<br>" + shown.astype(object), labels, colours, down=True)

@@ -6,14 +6,15 @@ import numpy as np
 import xarray as xr
 
 from entoscope.plots import style
-from entoscope.plots.arrange import Dims, Grid, arrange, describe, listed, measured, model_of
-from entoscope.plots.heatmap import diverging, places
+from entoscope.plots.arrange import Dims, Grid, arrange, describe, listed, measured, members
+from entoscope.plots.heatmap import diverging, places, signed_colours
+from entoscope.plots.models import model_of
 from entoscope.plots.style import Spec
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_OF_PROMPTS = ("prompt", "prompt_length", "input_str_token", "target", "versus")
+_OF_PROMPTS = ("prompt", "prompt_length", "answer_length", "answer", "input_str_token", "target", "versus")
 
 
 class Effects(NamedTuple):
@@ -47,7 +48,7 @@ def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
     quantity, metric = str(values.name or "effect"), str(result.attrs.get("metric", "")).replace("_", " ")
     title = quantity.capitalize() + {"": "", "kl": " as KL divergence"}.get(metric, f" on the {metric}")
     title += f": {what}" if (what := measured(values)) else ""
-    if "baseline" in getattr(result, "data_vars", ()) and metric != "kl":
+    if "baseline" in getattr(result, "data_vars", ()) and metric != "kl" and result.sizes.get("model", 1) == 1:
         facts.append(f"{'mean ' * (result['baseline'].size > 1)}baseline {float(result['baseline'].mean()):.3g}")
     if values.sizes.get("prompt", 1) > 1 and "prompt" not in (*listed(x), *listed(y)):
         counts = values.count("prompt").values
@@ -55,8 +56,8 @@ def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
         facts.insert(0, f"mean of {'up to ' * bool((counts[counts > 0] < most).any())}{most} prompt{'s' * (most != 1)}")
         values = _averaged(values)
     grid = arrange(values.to_dataset(name="effect"), values.notnull(), x, y)
-    chosen = [name for name in grid.data.coords if name not in (*_OF_PROMPTS, "site")]
-    subtitle = ", ".join([*model_of(result.attrs), *describe(grid.data, ["site", *chosen]), *facts])
+    chosen = [name for name in grid.data.coords if name not in (*_OF_PROMPTS, "site", "model", "model_name", "run")]
+    subtitle = ", ".join([*model_of(grid.data, result.attrs), *describe(grid.data, ["site", *chosen]), *facts])
     return Effects(grid, grid.values(grid.data["effect"]), quantity, title, subtitle)
 
 
@@ -76,13 +77,16 @@ def _line(effects: Effects) -> Spec:
     side = grid.columns if grid.columns.dims else grid.rows
     (dim,), values, hover = side.dims, z.ravel(), places(grid).ravel()
     labels = grid.data[dim].values[side.kept]
-    if labels.dtype.kind in "fiu" and dim not in ("position", "key_position"):  # drawn to scale
+    is_list = members(grid.data, dim) is not None
+    if not is_list and labels.dtype.kind in "fiu" and dim not in ("position", "key_position"):  # drawn to scale
         order = np.argsort(labels)
         labels, values, hover = labels[order], values[order], hover[order]
         across = style.index_axis(side.title, labels) if labels.dtype.kind != "f" else style.axis(side.title)
     else:
         labels, across = style.categories(side.labels), style.axis(side.title, type="category")
     line = style.line(quantity, labels, values, 0)
+    if is_list:  # nothing lies between two heads
+        line = {"type": "bar", "x": labels, "y": values, "marker": {"color": signed_colours(values)}}
     line |= {"hovertext": hover, "hovertemplate": "%{hovertext}<br>%{y:.4~g}<extra></extra>"}
     up = style.axis(quantity, zeroline=True, zerolinecolor="#888", rangemode="tozero")
     return {"data": [line], "layout": style.layout(title, subtitle, height=420, xaxis=across, yaxis=up)}

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from entoscope.plots import style
+from entoscope.plots.arrange import describe, slices
+from entoscope.plots.models import with_model_names
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -25,9 +27,10 @@ def plot_evaluation(scores: xr.Dataset | xr.DataArray, *, value: str = "kl") -> 
             f"There is no {value!r} to draw. Pass the result of evaluate_lenses, and one of {list(_TITLES)}."
         )
     values = scores[value] if "lens" in scores[value].dims else scores[value].expand_dims("lens")
+    dims = [dim for dim in ("model", "lens") if dim in values.dims]
     lines = [
-        style.line(str(line["lens"].item()), line["state"].values, line.values, i)
-        for i, line in enumerate(values.transpose("lens", "state"))
+        style.line(", ".join(describe(line, dims, bare=dims)), line["state"].values, line.values, i)
+        for i, line in enumerate(slices(with_model_names(values), dims))
     ]
     name = scores.attrs.get("model_name") or scores.attrs.get("base_model_name_or_path", "")
     scale = {"range": [0, 1]} if value == "top1" else {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
@@ -35,5 +38,7 @@ def plot_evaluation(scores: xr.Dataset | xr.DataArray, *, value: str = "kl") -> 
         "xaxis": style.index_axis("state", scores["state"].values),
         "yaxis": style.axis(_TITLES[value], **scale),
     }
-    layout = style.layout(f"Lenses on {name}", hovermode="x unified", showlegend=True, height=420, **axes)
+    layout = style.layout(
+        "Lenses" if "model" in dims else f"Lenses on {name}", hovermode="x unified", showlegend=True, height=420, **axes
+    )
     return style.figure({"data": lines, "layout": layout})

@@ -1,5 +1,6 @@
 """A grid of coloured, labelled cells."""
 
+import itertools
 import math
 from typing import Any
 
@@ -30,9 +31,11 @@ def heatmap(
 ) -> Spec:
     """`labels` are plain text. Past 600 cells they go in `customdata`, for a page to show on zooming in."""
     rows, columns = z.shape
+    side = grid.columns
+    ticks = [label[len(panel) + 1 :] for label, panel in zip(side.labels, side.panels, strict=False)] or side.labels
     trace = {
         "type": "heatmap",
-        "x": style.categories(grid.columns.labels),
+        "x": style.categories(ticks),
         "y": style.categories(grid.rows.labels),
         "z": z,
         "hovertext": hover,
@@ -57,14 +60,28 @@ def heatmap(
     layout = style.layout(
         title,
         subtitle,
-        xaxis=style.axis(grid.columns.title, side="top" if tall else "bottom", **common),
+        xaxis=style.axis(side.title_in_panel, side="top" if tall and not side.panels else "bottom", **common),
         yaxis=style.axis(grid.rows.title, autorange="reversed" if tall or down else True, **common),
         **size,
     )
-    if tall:
+    if side.panels:
+        _add_panels(layout, side.panels)
+    elif tall:
         layout["margin"]["t"] = 150
         layout["title"] |= {"y": 1, "yanchor": "top", "pad": {"t": 16}}
     return {"data": [trace], "layout": layout}
+
+
+def _add_panels(layout: Spec, panels: list[str]) -> None:
+    """A heading over each run of columns, and a gap before it."""
+    start, gap = -0.5, {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "white", "width": 6}}
+    layout |= {"annotations": [], "shapes": []}
+    for name, run in itertools.groupby(panels):
+        count = len(list(run))
+        layout["annotations"].append(style.heading(name, start + count / 2, "x"))
+        layout["shapes"] += [gap | {"x0": start, "x1": start, "opacity": 1}] * (start > 0)
+        start += count
+    style.make_room_for_headings(layout)
 
 
 def diverging(grid: Grid, title: str, z: np.ndarray, quantity: str, subtitle: str) -> Spec:
@@ -74,6 +91,10 @@ def diverging(grid: Grid, title: str, z: np.ndarray, quantity: str, subtitle: st
     colours = {"colorscale": "RdBu", "zmin": -limit, "zmax": limit, "zmid": 0}
     colours["colorbar"] = {"title": {"text": style.as_text(quantity), "side": "right"}}
     return heatmap(grid, title, z, hover + "<br>" + numbers(z, ".4g"), labels, colours, subtitle=subtitle)
+
+
+def signed_colours(values: Any) -> list[str]:
+    return np.where(values < 0, "#b2182b", "#2166ac").tolist()
 
 
 def largest(z: np.ndarray) -> float:

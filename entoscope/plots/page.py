@@ -16,11 +16,14 @@ from entoscope.plots.style import MOST_LABELS, Spec
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-# The browser then refuses every request, whatever plotly or a figure asks for. WebGL traces need eval.
-_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:; "
-    "form-action 'none'; base-uri 'none'"
-)
+
+def policy(scripts: str = "") -> str:
+    """The browser then refuses every request, whatever plotly or a figure asks for. WebGL traces need eval."""
+    rules = (
+        f"default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval' {scripts}; style-src 'unsafe-inline'; "
+        "img-src data: blob:; form-action 'none'; base-uri 'none'"
+    )
+    return f'<meta http-equiv="Content-Security-Policy" content="{rules}">'
 
 
 def save_html(figures: "Figure | Sequence[Figure]", path: str | os.PathLike[str]) -> None:
@@ -44,8 +47,7 @@ def page(specs: Sequence[Spec]) -> str:
     script = files("entoscope.plots").joinpath("page.js").read_text(encoding="utf-8")
     return (
         f'<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><title>{title}</title>'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f'<link rel="icon" href="data:,"></head><body>\n<script>{get_plotlyjs()}</script>\n'
+        f'{policy()}<link rel="icon" href="data:,"></head><body>\n<script>{get_plotlyjs()}</script>\n'
         f'<script id="content" type="application/json">{data}</script>\n<script>{script}</script>\n</body></html>\n'
     )
 

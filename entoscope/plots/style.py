@@ -16,6 +16,7 @@ Spec = dict[str, Any]  # a figure as plain data, which is far cheaper to build t
 
 MOST_LABELS = 600
 LONGEST_LABEL = 14
+TYPESET = "typeset"  # the `meta` of a figure whose text is laid out for its own size
 TOKEN_COLOURS = ("#cfe3f5", "#fde0c5", "#d3ecd0", "#e8d9f0")
 _LINE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's
 
@@ -71,16 +72,38 @@ def axis(title: str, **settings: Any) -> Spec:
     return {"title": {"text": as_text(title)}, "automargin": True, "zeroline": False, "gridcolor": "#e6e6e6"} | settings
 
 
-def index_axis(title: str, labels: np.ndarray) -> Spec:
+def index_axis(title: str, labels: np.ndarray, most: int = 25) -> Spec:
     """Ticks at these labels alone."""
-    return axis(title, tickvals=labels[:: 1 + len(labels) // 25].tolist())
+    return axis(title, tickvals=labels[:: 1 + len(labels) // most].tolist())
 
 
 def line(name: str, x: Any, y: Any, number: int) -> Spec:
-    lap, place = divmod(number, len(_LINE_COLOURS))
-    colour, dash = _LINE_COLOURS[place], ("solid", "dash", "dot")[lap % 3]
+    colour, dash = line_colour(number), ("solid", "dash", "dot")[number // len(_LINE_COLOURS) % 3]
     look = {"mode": "lines+markers", "line": {"color": colour, "dash": dash}, "yhoverformat": ".4~g"}
     return {"type": "scatter", "name": as_text(name), "x": x, "y": y} | look
+
+
+def band(x: np.ndarray, low: np.ndarray, high: np.ndarray, number: int) -> Spec:
+    """The area between two curves, in the colour of `line`."""
+    look = {"mode": "none", "fill": "toself", "fillcolor": line_colour(number), "opacity": 0.18}
+    outline = {"x": np.concatenate([x, x[::-1]]), "y": np.concatenate([low, high[::-1]])}
+    return {"type": "scatter", "showlegend": False, "hoverinfo": "skip"} | outline | look
+
+
+def line_colour(number: int) -> str:
+    return _LINE_COLOURS[number % len(_LINE_COLOURS)]
+
+
+def heading(text: str, x: float, xref: str) -> Spec:
+    """A panel's name, above it."""
+    place = {"x": x, "xref": xref, "xanchor": "center", "y": 1, "yref": "paper", "yanchor": "bottom"}
+    return {"text": f"<b>{as_text(text)}</b>", "showarrow": False} | place
+
+
+def make_room_for_headings(layout: Spec) -> None:
+    layout["margin"]["t"] += 15
+    layout["height"] += 15
+    layout["title"] |= {"y": 1, "yanchor": "top", "pad": {"t": 22 if "subtitle" in layout["title"] else 16}}
 
 
 def figure(spec: Spec) -> "Figure":

@@ -41,11 +41,14 @@ def print_lens(result: xr.Dataset, console: Console) -> None:
         data = grid.data.isel(target=index)
         probability, ranks = (grid.values(data[name]) for name in ("target_probability", "target_rank"))
         cells = [
-            [f"{p:.2f} #{rank:.0f}" if rank >= 0 else "" for p, rank in zip(*row, strict=True)]
+            [
+                f"{p:{'.2f' if p >= 0.1 else '#.2g'}} #{rank + 1:.0f}" if rank >= 0 else ""
+                for p, rank in zip(*row, strict=True)
+            ]
             for row in zip(probability, ranks, strict=True)
         ]
         console.print()
-        title = f"Target {show_spaces(escape(data['target'].item()))}: probability and rank (#0 is the best)"
+        title = f"Target {show_spaces(escape(data['target'].item()))}: probability and rank (#1 is the best)"
         _print_table(console, title, grid, grid.columns.labels, cells, probability)
 
 

@@ -60,6 +60,7 @@ def tokens_figure(tables: Mapping[str, xr.Dataset]) -> "Figure":
         margin={"t": 50, "b": 10, "l": 20, "r": 20},
         width=40 + _LINE * _CHARACTER,
         height=60 + 28 * line,
+        meta=style.TYPESET,
     )
     return style.figure({"data": traces, "layout": layout})
 

@@ -46,7 +46,7 @@ def test_a_pattern_has_its_tokens_on_both_axes_and_no_padding(cache):
 
 def test_figures_say_what_they_lack(cache, result):
     for draw, message in [
-        (lambda: es.plot_trajectory(result[["kl"]]), "targets="),
+        (lambda: es.plot_trajectory(result[["logit"]]), "targets="),
         (lambda: es.plot_trajectory(result.sel(layer=0)), "no 'layer' dimension"),
         (lambda: es.plot_attribution(result), "result of attribute"),
         (lambda: es.plot_attention(es.activations(cache, "attn.pattern")), "3 prompts"),

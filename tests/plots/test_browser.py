@@ -123,6 +123,21 @@ def test_tokens(show):
     assert "<b>id 0, characters 0 to 3" in hover(page, ".point path")
 
 
+def test_text_stays_text_and_wraps_within_its_boxes(show):
+    tokens = [*AWKWARD, " <img src=x>", "  a"] * 8
+    coords = {"position": range(len(tokens)), "input_str_token": ("position", tokens)}
+    page = show(es.plot_text(xr.DataArray(range(len(tokens)), coords, "position"), line_length=60))
+    assert texts(page, ".textpoint text") == tokens and "<b>position 0" in hover(page, ".textpoint")
+    measure = "all => all.map(each => each.getBoundingClientRect()).map(r => [r.left, r.right, r.y + r.height / 2])"
+    words, boxes, (frame,) = (
+        np.array(page.locator(selector).evaluate_all(measure))
+        for selector in (".textpoint text", ".bars .point path", ".nsewdrag")
+    )
+    assert len(set(boxes[:, 2].round())) >= 8 and frame[0] <= boxes[:, 0].min() and boxes[:, 1].max() <= frame[1]
+    is_latin = [token.isascii() for token in tokens]  # the rest depend on the fonts at hand
+    np.testing.assert_allclose(words[is_latin], boxes[is_latin], atol=2.5)
+
+
 def test_a_large_grid_gets_its_labels_on_zooming_in(show):
     states = xr.DataArray(np.random.default_rng(0).normal(size=(48, 1024, 7)), dims=("layer", "position", "neuron"))
     cache = es.cache_from_arrays({"resid.post": states}, unembedding=np.eye(7), labels=AWKWARD, tokens=[3] * 1024)
