@@ -1,4 +1,4 @@
-"""Everything that a lens reports, from one tiled pass over the vocabulary. No [rows, vocab] array is built."""
+"""Everything that a lens reports, from one tiled pass over the vocabulary. Memory is bounded by the tile."""
 
 import math
 from collections.abc import Callable
@@ -11,14 +11,16 @@ from torch import Tensor
 
 from entoscope.kernels.blocks import Blocks
 from entoscope.kernels.devices import free_memory, has_float64, sized_for
-from entoscope.kernels.product import Product, linear
-from entoscope.kernels.ranks import RunningRanks
+from entoscope.kernels.product import Product
+from entoscope.kernels.ranks import MANY_TARGETS, RunningRanks, SortedRanks
 from entoscope.kernels.readout import MASKED, Readout
+from entoscope.kernels.sets import RunningMass, Sets, row_mass
 from entoscope.kernels.top_k import RunningTopK
 
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
 TILES = {"cpu": (512, 4096), "cuda": (32768, 16384)}
 _TILES_ALIVE = 8  # at most, with ranks, entropy and KL, and a margin
+_LEAST_SORTED_ROWS = 32  # fewer would be bound by reading the matrix
 
 TARGET_ANSWERS = ("target_logit", "target_probability", "target_log_probability", "target_rank")
 
@@ -36,10 +38,14 @@ class Query(NamedTuple):
 
     top_k: int
     targets: Int[Tensor, "row target"] | None = None
-    sets: Float[Tensor, "set vocab"] | None = None  # 1 for a member, otherwise 0
+    sets: Sets | None = None
     entropy: bool = False
     reference: Reference | None = None
     row_sets: Int[Tensor, "row set member"] | None = None  # in place of `sets`; padded with -1
+
+    @property
+    def sorts(self) -> bool:
+        return self.targets is not None and self.targets.shape[1] >= MANY_TARGETS
 
     def take(self, rows: Int[Tensor, " chosen"]) -> "Query":
         """The same query, for some of its rows."""
@@ -52,7 +58,9 @@ class Query(NamedTuple):
 
 def reduce_vocabulary(vectors: Float[Tensor, "row width"], readout: Readout, query: Query) -> dict[str, Tensor]:
     """Answer `query` for each row. A row that is not finite costs nothing, and gets NaN and token -1."""
-    tile_rows, tile_columns = _tile_shape(vectors.device)
+    (tile_rows, tile_columns), vocab = _tile_shape(vectors.device), readout.matrix.vocab
+    if query.sorts:  # which holds the whole vocabulary, and so fewer rows
+        tile_rows = min(max(tile_rows * tile_columns // vocab, _LEAST_SORTED_ROWS), tile_rows)
     (wanted,) = vectors.sum(1).isfinite().nonzero(as_tuple=True)
     if query.reference:  # so that a tile needs few references
         wanted = wanted[query.reference.state_of_row[wanted].argsort(stable=True)]
@@ -61,7 +69,7 @@ def reduce_vocabulary(vectors: Float[Tensor, "row width"], readout: Readout, que
     for rows in wanted.tensor_split(math.ceil(len(wanted) / tile_rows)) if len(wanted) else ():
         # Few rows take wider tiles, except on a GPU, where one tile of an odd width would miss the tensor cores.
         columns = tile_columns if vectors.is_cuda else tile_columns * (tile_rows // len(rows))
-        spans = [slice(start, start + columns) for start in range(0, readout.matrix.vocab, columns)]
+        spans = [slice(start, min(start + columns, vocab)) for start in range(0, vocab, columns)]
         for name, values in _reduce_tiles(finite.bind(vectors[rows]), spans, query.take(rows), rows).items():
             results[name][rows] = values.to(results[name].dtype)
     if finite is not readout:
@@ -90,7 +98,7 @@ def _blank_results(rows: int, query: Query, device: torch.device) -> dict[str, T
     if query.targets is not None:
         shapes |= dict.fromkeys(TARGET_ANSWERS, (query.targets.shape[1],))
     if query.sets is not None:
-        shapes["set_probability"] = (len(query.sets),)
+        shapes["set_probability"] = (query.sets.count,)
     if query.row_sets is not None:
         shapes["set_probability"] = (query.row_sets.shape[1],)
     if query.entropy:
@@ -106,19 +114,22 @@ def _blank_results(rows: int, query: Query, device: torch.device) -> dict[str, T
 def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tensor) -> dict[str, Tensor]:
     """Each tile gets a softmax of its own. Weighting the tiles by their shares then gives the whole."""
     top = RunningTopK(len(rows), query.top_k, rows.device)
-    ranks = None if query.targets is None else RunningRanks(logits, query.targets.clamp(min=0))
+    ranks: RunningRanks | SortedRanks | None = None
+    if query.targets is not None:
+        targets = query.targets.clamp(min=0)
+        ranks = SortedRanks(spans[-1].stop, targets) if query.sorts else RunningRanks(logits, targets)
     divergence = query.reference and _RunningDivergence(query.reference)
     softmax, needs_logs = _RunningSoftmax(), bool(query.entropy or divergence)
-    entropies, set_masses = [], []
+    entropies, masses = [], RunningMass()
     for span in spans:
         tile = logits(span)
         if ranks:
             ranks.update(tile, span.start)
         weights = softmax.update(tile, top.update(tile, span.start), keep_tile=needs_logs)
         if query.sets is not None:
-            set_masses.append(linear(weights, query.sets[:, span]))
+            masses.update(query.sets.mass(weights, span), *softmax.latest())
         if query.row_sets is not None:
-            set_masses.append(_mass(weights, query.row_sets - span.start))
+            masses.update(row_mass(weights, query.row_sets - span.start), *softmax.latest())
         if needs_logs:
             softmax.to_log_weights(tile)
         if divergence:
@@ -131,11 +142,12 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
     logit, token = top.result()
     results = {"logit": logit, "probability": log_probability(logit).exp()}
     if ranks and query.targets is not None:
-        log_p = log_probability(ranks.logits)
-        answers = zip(TARGET_ANSWERS, (ranks.logits, log_p.exp(), log_p, ranks.ranks), strict=True)
+        target_logit, rank = ranks.result()
+        log_p = log_probability(target_logit)
+        answers = zip(TARGET_ANSWERS, (target_logit, log_p.exp(), log_p, rank), strict=True)
         results |= {name: x.masked_fill(query.targets < 0, math.nan) for name, x in answers}
-    if set_masses:
-        results["set_probability"] = _expectation(log_share, torch.stack(set_masses))
+    if query.sets is not None or query.row_sets is not None:
+        results["set_probability"] = masses.result(results["probability"][:, :1])
     if query.row_sets is not None:
         results["set_probability"].masked_fill_((query.row_sets < 0).all(2), math.nan)
     if query.entropy:
@@ -145,12 +157,6 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
     broken = log_share.isnan().any(0)  # an overflow on the way
     results = {name: x.masked_fill(broken if x.ndim > 1 else broken[:, 0], math.nan) for name, x in results.items()}
     return {"token": token.masked_fill(broken, -1)} | results
-
-
-def _mass(weights: Float[Tensor, "row column"], columns: Int[Tensor, "row set member"]) -> Float[Tensor, "row set"]:
-    """Columns outside the tile count for nothing."""
-    inside = columns.clamp(0, weights.shape[1] - 1)
-    return (weights.gather(1, inside.flatten(1)).view_as(columns) * (inside == columns)).sum(2)
 
 
 class _RunningSoftmax:
@@ -168,6 +174,10 @@ class _RunningSoftmax:
         torch.softmax(tile, 1, out=weights)
         self._log_weights.append(weights.gather(1, best).log())
         return weights
+
+    def latest(self) -> tuple[Float[Tensor, "row 1"], Float[Tensor, "row 1"]]:
+        """The latest tile's best logit, and the log of its weight."""
+        return self._peaks[-1], self._log_weights[-1]
 
     def to_log_weights(self, tile: Float[Tensor, "row column"]) -> None:
         """Turn the latest tile into the log of its softmax, in place."""

@@ -27,6 +27,7 @@ def logit_lens(
     targets: Targets = None,
     token_sets: TokenSets = None,
     measures: Measures = (),
+    reference: xr.DataTree | None = None,
     sum_over: SumOver = None,
     groups: Groups = None,
     where: xr.DataArray | None = None,
@@ -40,10 +41,13 @@ def logit_lens(
         cache: A cache of the same model.
         top_k: How many of the best tokens to report.
         targets: A token or tokens to report the logit, probability and rank of, or a DataArray with one for each
-            prompt and/or position. A token is an id or its exact text.
+            prompt and/or position, padded or packed. A token is an id or its exact text.
         token_sets: Named lists of tokens, to report the total probability of. A list of lists, or a DataArray over
             `prompt`, is a set for each prompt.
-        measures: Any of "entropy" and "kl", which is KL(model's final prediction || lens). Both are in nats.
+        measures: Any of "entropy" and "kl", which is KL(model's final prediction || lens), both in nats; and "top1",
+            which is 1 where the lens's best token is the model's.
+        reference: Another cache, whose final prediction "kl" and "top1" take instead. Its tokens and vocabulary must
+            be this one's.
         sum_over: Which of "head" and "neuron" are added into one direction before the norm. By default `neuron`.
         groups: Named sums, such as `{"head": {"movers": [6, 9]}}`.
         where: A boolean DataArray. Rows where it is false cost nothing and hold NaN.
@@ -57,7 +61,9 @@ def logit_lens(
     route = Route(site.name, trusts_labels=require_flag("trust_labels", trust_labels))
     route = route._replace(norm=False, projection="embedding") if site.space == "match" else route
     x, summing = checked_activations(x, cache, site, sum_over, groups)
-    return read_vocabulary(x, cache, route, summing, "logit_lens", top_k, targets, token_sets, measures, where, device)
+    return read_vocabulary(
+        x, cache, route, summing, "logit_lens", top_k, targets, token_sets, measures, reference, where, device
+    )
 
 
 def tuned_lens(
@@ -69,6 +75,7 @@ def tuned_lens(
     targets: Targets = None,
     token_sets: TokenSets = None,
     measures: Measures = (),
+    reference: xr.DataTree | None = None,
     sum_over: SumOver = None,
     groups: Groups = None,
     where: xr.DataArray | None = None,
@@ -86,7 +93,9 @@ def tuned_lens(
     x, summing = checked_activations(x, cache, site, sum_over, groups)
     route = translated_route(x, cache, site, translators)
     route = route._replace(trusts_labels=require_flag("trust_labels", trust_labels))
-    return read_vocabulary(x, cache, route, summing, "tuned_lens", top_k, targets, token_sets, measures, where, device)
+    return read_vocabulary(
+        x, cache, route, summing, "tuned_lens", top_k, targets, token_sets, measures, reference, where, device
+    )
 
 
 def parameter_lens(
@@ -115,4 +124,4 @@ def parameter_lens(
     if not isinstance(scale, Real) or not math.isfinite(scale):
         raise ValueError(f"scale={scale!r} is not a finite number. Give one such as 1.0 or -1.0.")
     route, name = Route(norm=False, projection=projection, scale=float(scale)), "parameter_lens"
-    return read_vocabulary(w, cache, route, summing, name, top_k, targets, token_sets, measures, where, device)
+    return read_vocabulary(w, cache, route, summing, name, top_k, targets, token_sets, measures, None, where, device)

@@ -68,6 +68,7 @@ def readout(
     targets: Targets = None,
     token_sets: TokenSets = None,
     measures: Measures = (),
+    reference: xr.DataTree | None = None,
     sum_over: SumOver = None,
     groups: Groups = None,
     where: xr.DataArray | None = None,
@@ -81,7 +82,9 @@ def readout(
     cache = plain(cache)
     route = _route(cache, norm, projection)
     x, summing = checked_vectors(vectors, cache, sum_over, groups)
-    return read_vocabulary(x, cache, route, summing, "readout", top_k, targets, token_sets, measures, where, device)
+    return read_vocabulary(
+        x, cache, route, summing, "readout", top_k, targets, token_sets, measures, reference, where, device
+    )
 
 
 def unembed(

@@ -8,6 +8,7 @@ from entoscope.kernels.norms import Norm
 from entoscope.kernels.product import linear, prepare_matrix
 from entoscope.kernels.readout import Readout
 from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
+from entoscope.kernels.sets import Sets
 
 pytestmark = pytest.mark.parametrize("device", ["cpu"] + ["cuda"] * torch.cuda.is_available())
 
@@ -29,8 +30,9 @@ def test_every_answer_matches_the_dense_computation(device, seed):
     with torch.device(device):
         x, states, weight = torch.randn(rows, width) * 7, torch.randn(4, width), torch.randn(vocab, width)
         gain, shift, bias = torch.randn(width), torch.randn(width), torch.randn(vocab)
-        targets, index = torch.randint(vocab, (rows, 3)), torch.randint(4, (rows,))
-        sets = (torch.rand(2, vocab) < 0.1).float()
+        targets, index = torch.randint(vocab, (rows, 300 if seed > 7 else 3)), torch.randint(4, (rows,))
+        sets = (torch.rand(6, vocab) < torch.tensor([0.003, 0.1, 0.005, 0.5, 0.002, 0.004])[:, None]).float()
+    members = Sets([row.nonzero()[:, 0].cpu().numpy() for row in sets], vocab, x.device)
     cap = 9.0 if seed % 3 == 0 else None
     readout = Readout(prepare_matrix(weight), Norm(True, 1e-5, gain, shift), bias, 0.5, cap)
 
@@ -39,7 +41,7 @@ def test_every_answer_matches_the_dense_computation(device, seed):
         logits = (normed @ weight.double().T + bias) * 0.5
         return cap * torch.tanh(logits / cap) if cap else logits
 
-    got = reduce_vocabulary(x, readout, Query(k, targets, sets, True, Reference(readout, states, index)))
+    got = reduce_vocabulary(x, readout, Query(k, targets, members, True, Reference(readout, states, index)))
     logits = dense(x)
     log_p, log_final = logits.log_softmax(1), dense(states).log_softmax(1)[index]
     close(got["logit"], logits.topk(k).values)
@@ -55,11 +57,12 @@ def test_every_answer_matches_the_dense_computation(device, seed):
 
 
 @pytest.mark.parametrize("k", [1, 7, 300])
-def test_ties_go_to_the_lower_token(device, k):
+@pytest.mark.parametrize("count", [4, 700])
+def test_ties_go_to_the_lower_token(device, k, count):
     torch.manual_seed(0)
     weight = torch.randint(-1, 2, (900, 4), device=device).float()
     x = torch.cat([torch.randint(-2, 3, (20, 4)), torch.zeros(1, 4)]).to(device)
-    targets = torch.randint(900, (21, 4), device=device)
+    targets = torch.randint(900, (21, count), device=device)
     got = reduce_vocabulary(x, Readout(prepare_matrix(weight)), Query(k, targets))
     order = (x @ weight.T + 0.0).argsort(dim=1, descending=True, stable=True)
     assert torch.equal(got["token"], order[:, :k])

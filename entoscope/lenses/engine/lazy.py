@@ -58,6 +58,14 @@ def lazy_logits(x: xr.DataArray, cache: xr.DataTree, route: Route, tokens: np.nd
     )
 
 
+def map_lazily(function: Callable[[np.ndarray], np.ndarray], data: Any) -> Any:
+    """`function`, which keeps shape and dtype, on each chunk of a dask array."""
+    import dask.array
+
+    meta = np.empty((0,) * data.ndim, dtype=data.dtype)
+    return dask.array.map_blocks(lambda values, box: box.function(values), data, _shared(function), meta=meta)
+
+
 def _shared(value: Any) -> Any:
     """`value` as one node of the graph, so that each worker receives it once."""
     import dask

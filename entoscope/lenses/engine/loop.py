@@ -12,14 +12,15 @@ from torch import Tensor
 
 from entoscope.cache import layout
 from entoscope.cache.ownership import require_own_values
-from entoscope.cache.views import read_rows
-from entoscope.kernels.devices import Device, plain_arithmetic, resolve_device, sized_for, to_tensor
+from entoscope.kernels.devices import Device, plain_arithmetic, resolve_device, sized_for
 from entoscope.kernels.projections import join
 from entoscope.kernels.readout import Readout, factoring_pays
 from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
 from entoscope.kernels.repeats import reduce_distinct
+from entoscope.kernels.sets import Sets
 from entoscope.lenses.engine.cells import Cells, Slab
 from entoscope.lenses.engine.routes import Projector, Route, model_readout, route_readout
+from entoscope.lenses.reference import final_states
 from entoscope.lenses.report import Output, Report
 from entoscope.lenses.summing import Summing
 from entoscope.memory import release_freed_memory, require_memory
@@ -77,13 +78,10 @@ class _Reader:
         affine = job.route.translators is not None and SITES[str(job.route.site)].tuned == "state"
         # KL needs a full product for the final state in any case, and only the plain route shares it between heads.
         self._may_factor = bool(job.report) and "d_model" not in x.dims and not affine and not self._kl
-        self._reduce = reduce_distinct if x.sizes.get("prompt", 1) > 1 else reduce_vocabulary
-        self._sets: Tensor | None = None
-        if job.report and job.report.sets:
-            shape = len(job.report.sets), layout.vocab_size(cache)
-            self._sets = torch.zeros(shape, dtype=torch.float32, device=device)
-            for row, members in zip(self._sets, job.report.sets, strict=True):
-                row[members.tolist()] = 1.0
+        self._reduce = (
+            reduce_distinct if max(x.sizes.get(dim, 1) for dim in ("prompt", "row")) > 1 else reduce_vocabulary
+        )
+        self._sets = Sets(job.report.sets, layout.vocab_size(cache), device) if job.report and job.report.sets else None
 
     def answers(self) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
         """Flat cell indices, with the outputs for those cells."""
@@ -135,11 +133,11 @@ class _Reader:
             targets = rearrange(self._ids(self._cells.per_cell("_target", places)), "row -> row 1")
         elif report.targets is not None:
             targets = repeat(self._ids(report.targets), "target -> row target", row=len(places))
-        if self._kl:
+        if self._kl and report.reference:
+            source = report.reference.get()
             rows, index = np.unique(self._cells.per_cell("_final_row", places), return_inverse=True)
-            states = to_tensor(read_rows(self._cache["states"].variables["final"], rows.clip(min=0)), self._device)
-            states = torch.where(rearrange(self._ids(rows) < 0, "row -> row 1"), torch.nan, states)
-            reference = Reference(model_readout(self._cache, self._device), states, self._ids(index))
+            states = final_states(source, rows, self._device)
+            reference = Reference(model_readout(source, self._device), states, self._ids(index))
         row_sets = (
             None if report.row_sets is None else self._ids(report.row_sets[self._cells.per_cell("_sets", places)])
         )
