@@ -83,7 +83,7 @@ def attribute(
     logit_of = " − ".join(named) if mean is None else "target − mean"
     result = xr.Dataset(variables, coords, {"model_name": cache.attrs["model"], "logit_of": logit_of})
     labels: dict[Any, Any] = {dim: np.arange(size) for dim, size in result.sizes.items() if dim not in dims}
-    vocabulary = layout.vocabulary_of(cache)
+    labels["model_name"], vocabulary = layout.scalar(cache.attrs["model"]), layout.vocabulary_of(cache)
     return result.assign_coords(labels | {name: (dims, vocabulary.labels(each.values)) for name, each in ids.items()})
 
 

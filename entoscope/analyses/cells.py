@@ -80,8 +80,8 @@ class TokenStream:
         if [names[axis] for axis in ("prompt", "position") if axis in names] != list(self._sizes):
             return None
         chosen = {axis: np.atleast_1d(indices) for axis, indices in chosen.items()}
-        rows = view._rows[np.ix_(chosen["prompt"], chosen["position"])].ravel()
-        return lambda cells: rearrange(view._gather(rows[cells], chosen), "layer row ... -> row layer ...")
+        rows = view.rows[np.ix_(chosen["prompt"], chosen["position"])].ravel()
+        return lambda cells: rearrange(view.gather(rows[cells], chosen), "layer row ... -> row layer ...")
 
     def _from_array(self) -> Reader:
         variable = self._variable if self._sizes else self._variable.set_dims(("_cell", *self._variable.dims))

@@ -39,7 +39,7 @@ class PaddedView(LazyArray):
 
     def __init__(self, cache: CacheHandle, site: str, rows: np.ndarray, picks: Mapping[str, np.ndarray]) -> None:
         """`rows[prompt, position]` is -1 for a cell that holds NaN; `picks` are indices along the other axes."""
-        self._cache, self._site, self._rows, self._picks = cache, site, rows, dict(picks)
+        self._cache, self._site, self.rows, self._picks = cache, site, rows, dict(picks)
         sizes = dict(zip(("prompt", "position"), rows.shape, strict=True)) | {k: len(v) for k, v in picks.items()}
         self.dims = self._order(sizes)
         self.shape = tuple(sizes[dim] for dim in self.dims)
@@ -54,7 +54,7 @@ class PaddedView(LazyArray):
         held = {axis: node.variables[axis].values[found[axis]] for axis in found if axis in node.variables}
         return found | held | {"site": self._site}
 
-    def _gather(self, rows: np.ndarray, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
+    def gather(self, rows: np.ndarray, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
         """`[layer, *rows.shape, ...]`, with one layer if the site has none."""
         packed = self._cache.get()[f"activations/{self._site}"].variables["activation"]
         picks = {dim: self._picks[dim][chosen[dim]] for dim in packed.dims if dim in self._picks}
@@ -70,7 +70,7 @@ class PaddedView(LazyArray):
         return values.reshape(len(values), *rows.shape, *inner)
 
     def read(self, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
-        values = self._gather(self._rows[np.ix_(chosen["prompt"], chosen["position"])], chosen)
+        values = self.gather(self.rows[np.ix_(chosen["prompt"], chosen["position"])], chosen)
         return rearrange(values, "layer prompt position ... -> prompt layer position ...")
 
 
@@ -94,8 +94,8 @@ class PatternView(PaddedView):
 
     def read(self, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
         cells, key = np.ix_(chosen["prompt"], chosen["position"]), chosen["key_position"]
-        first, query = (rearrange(x[cells], "prompt query -> prompt query 1") for x in (self._rows, self._positions))
+        first, query = (rearrange(x[cells], "prompt query -> prompt query 1") for x in (self.rows, self._positions))
         length = rearrange(self._lengths[chosen["prompt"]], "prompt -> prompt 1 1")
-        values = self._gather(np.where(key <= query, first + key, -1), chosen)
+        values = self.gather(np.where(key <= query, first + key, -1), chosen)
         values[:, (query >= 0) & (key > query) & (key < length)] = 0.0
         return rearrange(values, "layer prompt query key head -> prompt layer head query key")

@@ -59,7 +59,8 @@ def evaluate_lenses(
         for ids, is_text in model_windows(live, texts, encoder, window, max_tokens)
     )
     with progress_bar(progress, "Evaluating", max_tokens, " tokens") as bar:
-        return measure(live, sequences, {"logit": None} | lenses, bar.update)
+        scores = measure(live, sequences, {"logit": None} | lenses, bar.update)
+    return scores.assign_coords(model_name=np.array(live.name, dtype=object))
 
 
 def _on_device(translators: xr.Dataset, model: Model) -> Translation:

@@ -100,6 +100,7 @@ def patch(
 
     coords: dict[Hashable, Any] = {name: ("prompt", each.texts) for name, each in asked.targets.items()}
     coords |= grid.coords | token_coords(run, grid)
+    coords["model_name"] = layout.scalar(live.name)
     coords["site"] = layout.scalar(" + ".join(dict.fromkeys(edit.site.name for edit in edits)))
     variables = {"baseline": xr.Variable("prompt", baseline), "effect": xr.Variable(tuple(grid.sizes), effect)}
     variables["patched"] = variables["effect"] + variables["baseline"]

@@ -34,7 +34,7 @@ def place(
     position: Position = None,
     head: Selector = None,
     neuron: Selector = None,
-    key_position: Selector = None,
+    key_position: Position = None,
 ) -> xr.DataArray:
     """Label a number, a vector or a DataArray with where it goes, for `replace=`, `add=` or `remove=`.
 

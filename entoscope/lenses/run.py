@@ -5,6 +5,7 @@ from typing import Any
 import xarray as xr
 
 from entoscope.cache import ownership
+from entoscope.cache.layout import scalar
 from entoscope.cache.origins import marked
 from entoscope.internals.of_xarray import text_variable
 from entoscope.kernels.devices import Device
@@ -38,7 +39,7 @@ def read_vocabulary(
         x = x.assign_coords(_where=_checked_mask(where, x, summing))
     result = _run(x, cache, Job(route, summing, report, device))
     result.attrs = {"lens": lens, "model_name": cache.attrs["model"]}
-    return result
+    return result.assign_coords(model_name=scalar(cache.attrs["model"]))
 
 
 def read_vectors(x: xr.DataArray, cache: xr.DataTree, route: Route, summing: Summing, device: Device) -> xr.DataArray:
