@@ -11,7 +11,16 @@ import torch
 
 from benchmarks.setting import Setting
 
-SUITES: tuple[str, ...] = ("stream", "patching", "recording", "contexts", "corpus_lenses", "components", "configs", "stores")
+SUITES: tuple[str, ...] = (
+    "stream",
+    "patching",
+    "recording",
+    "contexts",
+    "corpus_lenses",
+    "components",
+    "configs",
+    "stores",
+)
 SUITES += ("questions", "tokens", "breadth", "everything", "memory")
 
 parser = argparse.ArgumentParser(description="Time entoscope and its peers side by side on the CPU.")

@@ -1,7 +1,9 @@
 """An array over prompts and positions, read as a stream of tokens with no padding."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import xarray as xr
@@ -54,8 +56,13 @@ class TokenStream:
         costs = np.maximum(np.diff(starts, append=len(self.prompts)), padded)
         starts = starts[np.diff((np.cumsum(costs) - costs) * width // _NUMBERS_AT_ONCE, prepend=-1) > 0]
         read = read or self._from_array()
-        for span in map(slice, starts, [*starts[1:], len(self.prompts)]):
-            yield span, read(self._cells[span]).reshape(-1, width).astype(self.dtype, copy=False)
+        spans = list(map(slice, starts, [*starts[1:], len(self.prompts)]))
+        with ThreadPoolExecutor(1) as reader:  # the next block is read while this one is searched
+            ahead = reader.submit(read, self._cells[spans[0]])
+            for span, following in itertools.zip_longest(spans, spans[1:]):
+                block = ahead.result()
+                ahead = reader.submit(read, self._cells[following]) if following else ahead
+                yield span, block.reshape(-1, width).astype(self.dtype, copy=False)
 
     def _flat(self, coord: xr.DataArray) -> np.ndarray:
         return coord.variable.to_base_variable().set_dims(self._sizes).values.ravel()

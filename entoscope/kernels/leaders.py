@@ -55,7 +55,9 @@ class Leaders:
         """The k largest of each column, and fewer than k more that tie with the last of them."""
         if len(block) <= self._k:
             return ~np.isnan(block)
-        last = -np.partition(-block, self._k - 1, axis=0)[self._k - 1]
+        last = -np.partition(np.negative(block.T, order="C"), self._k - 1)[:, self._k - 1]
         last[np.isnan(last)] = -np.inf
         ties = block == last
-        return (block > last) | (ties & (ties.cumsum(0, dtype=np.int32) <= self._k))
+        many = np.flatnonzero(ties.sum(0, dtype=np.int32) > self._k)
+        ties[:, many] &= ties[:, many].cumsum(0, dtype=np.int32) <= self._k
+        return (block > last) | ties
