@@ -171,9 +171,9 @@ def measured(data: xr.Dataset | xr.DataArray) -> str:
     return " − ".join(show_spaces(str(*each)) if len(each) == 1 else name for name, each in tokens.items())
 
 
-def title_of(data: xr.Dataset | xr.DataArray, attrs: Mapping[Any, Any]) -> str:
-    """The lens, the model, and whatever was selected down to one value."""
-    lens = str(attrs.get("lens", "lens")).replace("_", " ").capitalize()
+def title_of(data: xr.Dataset | xr.DataArray, attrs: Mapping[Any, Any], otherwise: str = "lens") -> str:
+    """The lens, if one is named, then the model and whatever was selected down to one value."""
+    lens = str(attrs.get("lens", otherwise)).replace("_", " ").capitalize()
     edit = [attrs["edit_title"]] if "edit_title" in attrs else []
     facts = ", ".join([*model_of(data, attrs), *describe(data, SCALARS), *edit])
     return f"{lens}: {facts}" if facts else lens

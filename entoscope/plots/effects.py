@@ -45,8 +45,8 @@ def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
             "as result.effect.mean('prompt')."
         )
     values, facts = values.astype(float).compute(), []
-    quantity, metric = str(values.name or "effect"), str(result.attrs.get("metric", "")).replace("_", " ")
-    title = quantity.capitalize() + {"": "", "kl": " as KL divergence"}.get(metric, f" on the {metric}")
+    quantity, metric = str(values.name or "effect"), result.attrs.get("metric")
+    title = with_metric(quantity.capitalize(), result)
     title += f": {what}" if (what := measured(values)) else ""
     if "baseline" in getattr(result, "data_vars", ()) and metric != "kl" and result.sizes.get("model", 1) == 1:
         facts.append(f"{'mean ' * (result['baseline'].size > 1)}baseline {float(result['baseline'].mean()):.3g}")
@@ -59,6 +59,11 @@ def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
     chosen = [name for name in grid.data.coords if name not in (*_OF_PROMPTS, "site", "model", "model_name", "run")]
     subtitle = ", ".join([*model_of(grid.data, result.attrs), *describe(grid.data, ["site", *chosen]), *facts])
     return Effects(grid, grid.values(grid.data["effect"]), quantity, title, subtitle)
+
+
+def with_metric(quantity: str, result: xr.Dataset | xr.DataArray) -> str:
+    metric = str(result.attrs.get("metric", "")).replace("_", " ")
+    return quantity + {"": "", "kl": " as KL divergence"}.get(metric, f" on the {metric}")
 
 
 def _averaged(values: xr.DataArray) -> xr.DataArray:

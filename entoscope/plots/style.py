@@ -80,7 +80,8 @@ def index_axis(title: str, labels: np.ndarray, most: int = 25) -> Spec:
 def line(name: str, x: Any, y: Any, number: int) -> Spec:
     colour, dash = line_colour(number), ("solid", "dash", "dot")[number // len(_LINE_COLOURS) % 3]
     look = {"mode": "lines+markers", "line": {"color": colour, "dash": dash}, "yhoverformat": ".4~g"}
-    return {"type": "scatter", "name": as_text(name), "x": x, "y": y} | look
+    whole_markers = {"cliponaxis": False}  # an axis that starts at zero would halve those on it
+    return {"type": "scatter", "name": as_text(name), "x": x, "y": y} | look | whole_markers
 
 
 def band(x: np.ndarray, low: np.ndarray, high: np.ndarray, number: int) -> Spec:

@@ -198,7 +198,8 @@ def _traces(boxes: list[Box], quantity: str) -> list[Spec]:
     texts, lines, starts, widths, values, hovers, peaks = map(np.array, zip(*boxes, strict=True))
     limit, signed = largest(values), bool((values < 0).any())
     values = values.clip(-limit, limit)  # an infinite value gets the deepest shade
-    shaded = ~np.isnan(values)
+    shaded = np.flatnonzero(~np.isnan(values))
+    shaded = shaded[np.argsort(peaks[shaded], kind="stable")]  # peaks last, or the next token covers their outline
     bar = {"orientation": "h", "thickness": 10, "len": 260, "lenmode": "pixels", "outlinewidth": 0}
     bar |= {"x": 0, "xanchor": "left", "xpad": 0, "y": 0, "yanchor": "top", "ypad": 6}
     marker = {

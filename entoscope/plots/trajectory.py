@@ -9,6 +9,7 @@ import xarray as xr
 from entoscope.plots import style
 from entoscope.plots.arrange import Dims, describe, listed, slices, title_of
 from entoscope.plots.bootstrap import mean_with_band
+from entoscope.plots.effects import with_metric
 from entoscope.plots.lens import require_result
 from entoscope.plots.models import with_model_names
 from entoscope.plots.style import Spec
@@ -26,8 +27,8 @@ def plot_trajectory(
     """A line across `x` for each target, and for each prompt, mark or head that `result` has. Each model gets a panel.
 
     `value` is the target's "probability", "log_probability", "logit" or "rank", or another variable such as "entropy".
-    By default it is the target's probability, or else the only thing measured. A rank is drawn as rank + 1 on a log
-    axis, best at the top. `mean` names dimensions to average, with a 95% bootstrap band.
+    By default it is the target's probability, the effect of `patch`, or else the only thing measured. A rank is drawn
+    as rank + 1 on a log axis, best at the top. `mean` names dimensions to average, with a 95% bootstrap band.
     """
     if isinstance(result, xr.DataArray):
         result = result.astype(float).to_dataset(name=result.name or "value").assign_attrs(result.attrs)
@@ -55,21 +56,25 @@ def plot_trajectory(
         values = values.expand_dims("bound")
     panels = list(slices(values, ["model"] * ("model" in others)))
     traces, names = _traces(panels, x, [dim for dim in others if dim != "model"], value)
+    quantity = with_metric(value, result) if value == "effect" else _QUANTITIES.get(value, value.replace("_", " "))
     layout = style.layout(
-        title_of(values, result.attrs),
+        title_of(values, result.attrs, otherwise=value),
         subtitle,
         hovermode="x unified",
         showlegend=names != [value],
         legend={"tracegroupgap": 0},
         height=max(420, 150 + 20 * len(names)),
-        yaxis=_value_axis(value, values),
+        yaxis=_value_axis(value, quantity, values),
     )
     _add_panels(layout, panels, x)
     return style.figure({"data": traces, "layout": layout})
 
 
 def _variable(result: Any, value: str | None) -> str:
-    if value is None and isinstance(result, xr.Dataset) and "target_probability" not in result:
+    held = set(result.data_vars) if isinstance(result, xr.Dataset) else set()
+    if value is None and "effect" in held:
+        value = "effect"
+    elif value is None and isinstance(result, xr.Dataset) and "target_probability" not in result:
         measured = [str(name) for name, each in result.items() if each.dtype.kind == "f" and "top" not in each.dims]
         if "set_probability" in measured:  # its other forms are the same thing measured
             measured = [name for name in measured if name == "set_probability" or not name.startswith("set_")]
@@ -77,7 +82,7 @@ def _variable(result: Any, value: str | None) -> str:
             raise ValueError(f"This result holds {measured}. Choose one to draw with value=.")
         value = next(iter(measured), None)
     elif value in ("probability", "log_probability", "logit", "rank"):
-        value = f"target_{value}"
+        value = f"set_{value}" if f"set_{value}" in held and f"target_{value}" not in held else f"target_{value}"
     require_result(result, value := value or "target_probability")
     return value
 
@@ -106,10 +111,9 @@ def _places(labels: xr.DataArray) -> np.ndarray:
     return labels.values if labels.dtype.kind in "fiu" else np.array(style.categories(map(str, labels.values)))
 
 
-def _value_axis(value: str, values: xr.DataArray) -> Spec:
+def _value_axis(value: str, quantity: str, values: xr.DataArray) -> Spec:
     if value != "target_rank":
-        title = _QUANTITIES.get(value, value.replace("_", " "))
-        return style.axis(title, rangemode="normal" if "log" in value else "tozero")
+        return style.axis(quantity, rangemode="normal" if "log" in value else "tozero")
     worst = math.log10(np.nanmax(values.values, initial=10))
     scale = {"type": "log", "range": [worst + 0.1, -0.1], "dtick": 1, "tickformat": ",d"}
     return style.axis("target rank + 1 (1 is best)", **scale)

@@ -47,6 +47,9 @@ def test_the_only_variable_is_drawn(cache):
     figure = es.plot_trajectory(sets, mean="prompt")
     assert [line.name for line in figure.data[2:]] == ["x", "y"]
     np.testing.assert_allclose(figure.data[3].y, sets.set_probability.values[..., 1].mean(0), rtol=1e-5)
+    np.testing.assert_array_equal(
+        es.plot_trajectory(sets, value="probability", mean="prompt").data[3].y, figure.data[3].y
+    )
     with pytest.raises(ValueError, match="Choose one"):
         es.plot_trajectory(es.logit_lens(x, cache, measures=["kl", "entropy"]))
     for mean in ("layer", "head", ["prompt", "prompt"]):

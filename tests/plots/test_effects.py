@@ -28,6 +28,14 @@ def test_the_grid_is_the_mean_of_the_prompts_and_says_so(result):
     assert ", mean of 2 prompts" in es.plot_effects(result.sel(position=[0, 2])).layout.title.subtitle.text
 
 
+def test_a_trajectory_of_effects_names_its_metric_and_no_lens(result):
+    figure = es.plot_trajectory(result.sel(position=1), mean="prompt")
+    np.testing.assert_allclose(figure.data[-1].y, result.effect.values[..., 1].mean(0), rtol=1e-5)
+    assert figure.layout.yaxis.title.text == "effect on the logit" and figure.data[-1].cliponaxis is False
+    assert figure.layout.title.text.startswith("Effect")
+    assert es.plot_trajectory(result.patched, mean="prompt").layout.title.text.startswith("Patched")
+
+
 def test_an_array_is_drawn_as_it_is(result):
     figure = es.plot_effects(result.patched.mean("prompt"), x="layer")
     np.testing.assert_array_equal(figure.data[0].z, result.patched.mean("prompt").T)

@@ -51,6 +51,7 @@ def test_contexts_have_a_section_for_each_neuron_and_their_peaks_marked():
     figure = es.plot_text(contexts)
     marker = figure.data[0].marker
     assert lines(figure) == ["ab", "cd", "efg"] and marker.color[marker.line.width == 2].tolist() == [3, 2, 5]
+    assert (marker.line.width[-3:] == 2).all(), "peaks are drawn over their neighbours"
     assert [each.text for each in figure.layout.annotations] == ["<b>neuron 7</b>", "<b>neuron 9</b>"]
     assert figure.layout.yaxis.ticktext == ("P4  3.00 ", "P0  2.00 ", "P1  5.00 ")
     assert lines(es.plot_text(contexts.isel(neuron=0, top=1))) == ["cd"]
