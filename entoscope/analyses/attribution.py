@@ -96,10 +96,10 @@ def _mlp_site(cache: xr.DataTree, neurons: bool) -> str:
     )
     site = "mlp.post" if neurons or hides_bias or ("mlp.out" not in held and "mlp.post" in held) else "mlp.out"
     needed = ["embed", "attn.z", site]
-    if not (set(needed) <= set(held) and all(_is_whole(cache, name) for name in needed)):
+    if lacking := [name for name in needed if name not in held or not _is_whole(cache, name)]:
         raise ValueError(
-            f"attribute needs every layer of {', '.join(needed)}, whole and at the same positions, which this cache of "
-            f"{', '.join(held) or 'weights'} lacks. Use record(model, prompts, sites={needed})."
+            f"attribute needs every layer of {', '.join(needed)}, whole and at the same positions, and this cache "
+            f"lacks some or all of {', '.join(lacking)}. Use record(model, prompts, sites={needed})."
         )
     return site
 

@@ -78,7 +78,9 @@ def top_contexts(
         if set(coord.dims) <= set(sizes) and (coord.ndim or name not in (*_OF_TOKENS, *_OF_PROMPTS))
         if name not in _RESULT_NAMES
     }
-    return xr.Dataset(variables, coords | {"top": np.arange(top_k), "offset": offsets})
+    return xr.Dataset(
+        variables, coords | {"top": np.arange(top_k), "offset": offsets}, {"model_name": cache.attrs["model"]}
+    )
 
 
 def _checked(x: xr.DataArray) -> xr.DataArray:

@@ -23,7 +23,10 @@ def as_indices(name: str, selector: Any) -> np.ndarray:
     if not indices.size:
         raise ValueError(f"{name}={selector!r} selects nothing. Give at least one index, or None for all.")
     if indices.dtype.kind not in "iu" or indices.ndim > 1:
-        raise ValueError(f"{name}={repr(selector)[:60]} is not a selection. Give an int, a list of ints, or a range.")
+        other = "; for words, the result of find, or a dict of named positions" * (name == "position")
+        raise ValueError(
+            f"{name}={repr(selector)[:60]} is not a selection. Give an int, a list of ints, or a range{other}."
+        )
     return indices.astype(np.int64)
 
 

@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
 def read_target(given: Any, name: str, run: Run, vocab: int) -> Target:
     count, vocabulary = len(run.inputs), run.vocabulary
-    items = for_each_prompt(given, name, count)
+    items = for_each_prompt(given, name, count, "; for a set of tokens, a list for each")
     rows, texts = [], []
     for prompt, item in enumerate(items):
         if isinstance(item, str):
@@ -44,11 +44,12 @@ def read_target(given: Any, name: str, run: Run, vocab: int) -> Target:
     return Target(ids, np.array(texts, dtype=object))
 
 
-def for_each_prompt(given: Any, name: str, count: int) -> list[Any]:
+def for_each_prompt(given: Any, name: str, count: int, remedy: str = "") -> list[Any]:
     if isinstance(given, xr.DataArray) and given.ndim:
         if "prompt" not in given.dims or given.ndim > 2 or "position" in given.dims:
             raise ValueError(
-                f"{name} is over {given.dims}. Give it over 'prompt', and for sets over one more dimension."
+                f"{name} is over {given.dims}. Give it over 'prompt', and for sets over one more dimension; "
+                "for answers of several tokens, give their strings."
             )
         order = selectors.prompt_places(given, xr.DataArray(np.arange(count), dims="prompt"), name, None)
         items = given.transpose("prompt", ...).values[order].tolist()
@@ -59,7 +60,5 @@ def for_each_prompt(given: Any, name: str, count: int) -> list[Any]:
     else:
         return [given.item() if hasattr(given, "item") else given] * count
     if size != count:
-        raise ValueError(
-            f"{name} has {size} values for {count} prompts. Give one for each; for a set of tokens, a list for each."
-        )
+        raise ValueError(f"{name} has {size} values for {count} prompts. Give one for each{remedy}.")
     return items

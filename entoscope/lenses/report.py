@@ -75,7 +75,7 @@ def ask(
     elif targets is not None:
         shared, coords["target"] = token_list(targets, cache, "targets")
     if token_sets is not None and not isinstance(token_sets, Mapping):
-        raise ValueError(f"token_sets={token_sets!r} is not understood. Write it as {{'name': [tokens]}}.")
+        raise ValueError(f"token_sets={repr(token_sets)[:60]} is not understood. Write it as {{'name': [tokens]}}.")
     named, members = {f"Token set {name!r}": tokens for name, tokens in (token_sets or {}).items()}, None
     if any(is_per_row(tokens, x) for tokens in named.values()):
         choice, members = row_sets(named, x, cache)

@@ -18,8 +18,13 @@ def answer_ids(model: Model, run: Run, answers: Any) -> list[np.ndarray]:
     is_ids = isinstance(answers, list | tuple) and len(run.inputs) == 1 and all(map(is_integer, answers))
     found, vocabulary = [], run.vocabulary
     for i, answer in enumerate(for_each_prompt([answers] if is_ids else answers, "answers", len(run.inputs))):
-        if not isinstance(answer, str | list | tuple) and not is_integer(answer) and not hasattr(answer, "__len__"):
-            raise ValueError(f"Answer {i} is {repr(answer)[:60]}. Give its text, or its token ids.")
+        is_sequence = isinstance(answer, list | tuple) or getattr(answer, "ndim", 0) == 1
+        if not (
+            isinstance(answer, str)
+            or is_integer(answer)
+            or (is_sequence and np.asarray(answer[:1]).dtype.kind in "iuf")
+        ):
+            raise ValueError(f"Answer {i} is {repr(answer)[:60]}. Give its text as one string, or its token ids.")
         if not is_integer(answer) and not len(answer):
             raise ValueError(f"Answer {i} is empty. Give it some text, or leave its prompt out.")
         if isinstance(answer, str):
