@@ -103,7 +103,9 @@ def _with_plain_labels(data: xr.Dataset) -> xr.Dataset:
 def _default_columns(dims: list[Hashable]) -> list[Hashable]:
     if "model" in dims and len(dims) > 1:
         return ["model", *_default_columns([dim for dim in dims if dim != "model"])]
-    if {"position", "mark", "row"} & set(dims):  # each prompt has its own tokens, so prompts stand side by side
+    if {"position", "mark", "row"} & set(dims) and dims != [
+        "row"
+    ]:  # each prompt has its own tokens, so prompts stand side by side
         order = ("mark", "prompt", "position") if "position" in dims else ("prompt", "mark", "row")
         return [dim for dim in order if dim in dims]
     others = [dim for dim in dims if dim != "layer"]
