@@ -10,6 +10,7 @@ from .cache.arrays import cache_from_arrays as cache_from_arrays
 from .cache.positions import at_position as at_position
 from .cache.select import activations as activations
 from .cache.select import answer_tokens as answer_tokens
+from .cache.select import gradients as gradients
 from .cache.select import next_tokens as next_tokens
 from .cache.select import weights as weights
 from .configs.config import LensConfig as LensConfig

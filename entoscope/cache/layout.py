@@ -208,7 +208,12 @@ def site_node(cache: xr.DataTree, kind: str, site: str) -> Any:
     if site not in recorded(cache, kind):
         held = ", ".join(recorded(cache, kind)) or "no site"
         remedy = f"Record again with {site!r} in {argument('sites')}."
-        remedy = f"Give cache_from_arrays {site!r} in {kind}=." if cache.attrs.get("from_arrays") else remedy
+        remedy = f"{remedy[:-1]}, and gradients_of=." if kind == "gradients" else remedy
+        remedy = (
+            f"Give cache_from_arrays {site!r} in {kind}=."
+            if cache.attrs.get("from_arrays") and kind != "gradients"
+            else remedy
+        )
         raise ValueError(f"This cache has no {kind} for {site!r}: it has those of {held}. {remedy}")
     node = cache[kind].children[site]
     require_whole(node, UNIT_AXES)

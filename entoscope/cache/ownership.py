@@ -48,7 +48,7 @@ def is_unread(x: xr.DataArray, cache: xr.DataTree, site: Site) -> bool:
         return False
     units, dims = view.units(chosen), dict(zip((dim for dim in chosen if chosen[dim].ndim), x.dims, strict=True))
     group = cache.attrs["n_heads"] // cache["weights"][site.name].sizes["head"] if site.shared_heads else 1
-    return units.pop("site") == site.name and all(
+    return units.pop("path") == f"activations/{site.name}" and all(
         x[axis].dims == ((dims[axis],) if axis in dims else ())
         and np.array_equal(x[axis].values // (group if axis == "head" else 1), own)
         for axis, own in units.items()

@@ -40,9 +40,39 @@ def activations(
     A dict of positions gives a `mark` dimension with its keys as labels. `packed=True` gives one `row` dimension in
     place of `prompt` and `position`, with no padding.
     """
+    units = {"layer": layer, "head": head, "neuron": neuron}
+    return _selected(cache, "activations", site, prompt, position, units, packed, per_query_head)
+
+
+def gradients(
+    cache: xr.DataTree,
+    site: str,
+    *,
+    prompt: Selector = None,
+    layer: Selector = None,
+    position: Position = None,
+    head: Selector = None,
+    neuron: Selector = None,
+    packed: bool = False,
+) -> xr.DataArray:
+    """The gradient of each prompt's own metric at `site`, from `record(gradients_of=)`, labelled as activations are."""
+    units = {"layer": layer, "head": head, "neuron": neuron}
+    return _selected(cache, "gradients", site, prompt, position, units, packed, False)
+
+
+def _selected(
+    cache: xr.DataTree,
+    kind: str,
+    site: str,
+    prompt: Selector,
+    position: Position,
+    units: dict[str, Selector],
+    packed: bool,
+    per_query_head: bool,
+) -> xr.DataArray:
     source, row = plain(cache), find_site(site)
-    node, tokens = layout.site_node(source, "activations", row.name), Tokens.of(source, row.name)
-    labels, picks = _select_axes(source, node, row, per_query_head, layer=layer, head=head, neuron=neuron)
+    node, tokens = layout.site_node(source, kind, row.name), Tokens.of(source, row.name)
+    labels, picks = _select_axes(source, node, row, per_query_head, **units)
     if require_flag("packed", packed) and row.space is None:
         raise ValueError(f"The keys of {row.name!r} differ from row to row, so it cannot be packed. Leave packed out.")
 
@@ -57,11 +87,11 @@ def activations(
     if row.space is None:
         lengths = tokens.lengths[coords["prompt"].values]
         view: PaddedView = PatternView(
-            handle, row.name, rows, picks, chosen.positions.values.reshape(rows.shape), lengths
+            handle, f"{kind}/{row.name}", rows, picks, chosen.positions.values.reshape(rows.shape), lengths
         )
         labels["key_position"] = np.arange(lengths.max())
     else:
-        view = PaddedView(handle, row.name, rows, picks)
+        view = PaddedView(handle, f"{kind}/{row.name}", rows, picks)
     coords["run"] = xr.Variable((), layout.scalar(source.attrs["run"]))
     if row.space is None and layout.has_token_ids(source):
         keys = select_rows(source, tokens, coords["prompt"].values, None).coords["input_str_token"]

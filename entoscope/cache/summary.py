@@ -29,6 +29,8 @@ def describe_store(store: Store) -> str:
         facts["hooks"] = summarise(attrs["hooks"])
     if "edits" in attrs:
         facts["edits"] = ", ".join(attrs["edits"][:20]) + ", ..." * (len(attrs["edits"]) > 20)
+    if "gradients_of" in attrs:
+        facts["gradients"] = attrs["gradients_of"]
     if "tokens" in cache.children:
         sizes = cache["tokens"].sizes
         facts["prompts"] = f"{sizes['prompt_index']:,}, with {sizes['token_index']:,} tokens"

@@ -37,9 +37,9 @@ class PaddedView(LazyArray):
 
     dtype = np.dtype(np.float32)
 
-    def __init__(self, cache: CacheHandle, site: str, rows: np.ndarray, picks: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, cache: CacheHandle, path: str, rows: np.ndarray, picks: Mapping[str, np.ndarray]) -> None:
         """`rows[prompt, position]` is -1 for a cell that holds NaN; `picks` are indices along the other axes."""
-        self._cache, self._site, self.rows, self._picks = cache, site, rows, dict(picks)
+        self._cache, self._path, self.rows, self._picks = cache, path, rows, dict(picks)
         sizes = dict(zip(("prompt", "position"), rows.shape, strict=True)) | {k: len(v) for k, v in picks.items()}
         self.dims = self._order(sizes)
         self.shape = tuple(sizes[dim] for dim in self.dims)
@@ -48,15 +48,15 @@ class PaddedView(LazyArray):
         return tuple(dim for dim in ("prompt", "layer", "position", "head", "neuron") if dim in dims)
 
     def units(self, chosen: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        """The site, and the labels of the layers, heads and neurons that these indices reach in the cache."""
-        node = self._cache.get()[f"activations/{self._site}"]
+        """The node's path, and the labels of the layers, heads and neurons that these indices reach in the cache."""
+        node = self._cache.get()[self._path]
         found = {axis: picks[chosen[axis]] for axis, picks in self._picks.items()}
         held = {axis: node.variables[axis].values[found[axis]] for axis in found if axis in node.variables}
-        return found | held | {"site": self._site}
+        return found | held | {"path": self._path}
 
     def gather(self, rows: np.ndarray, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
         """`[layer, *rows.shape, ...]`, with one layer if the site has none."""
-        packed = self._cache.get()[f"activations/{self._site}"].variables["activation"]
+        packed = self._cache.get()[self._path].variables["activation"]
         picks = {dim: self._picks[dim][chosen[dim]] for dim in packed.dims if dim in self._picks}
         inner = [len(indices) for dim, indices in picks.items() if dim != "layer"]
         values = np.empty((len(picks.get("layer", [0])), rows.size, *inner), self.dtype)
@@ -80,13 +80,13 @@ class PatternView(PaddedView):
     def __init__(
         self,
         cache: CacheHandle,
-        site: str,
+        path: str,
         rows: np.ndarray,
         picks: Mapping[str, np.ndarray],
         positions: np.ndarray,
         lengths: np.ndarray,
     ) -> None:
-        super().__init__(cache, site, rows, {**picks, "key_position": np.arange(lengths.max())})
+        super().__init__(cache, path, rows, {**picks, "key_position": np.arange(lengths.max())})
         self._positions, self._lengths = positions, lengths
 
     def _order(self, dims: Mapping[str, int]) -> tuple[str, ...]:

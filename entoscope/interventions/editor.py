@@ -56,7 +56,7 @@ class Editor:
         taps = []
         for (name, layer), edits in self.places.items():
             if edits := [edit for edit in edits if edit.applies(layer, cells, len(rows)).any()]:
-                site, write = SITES[name], functools.partial(self._write, edits, layer, rows, cells)
+                site, write = SITES[name], functools.partial(self.write, edits, layer, rows, cells)
                 act = write if site.space else Prepared(write, functools.partial(self._find_mask, layer))
                 taps.append(Tap(site, layer, act, writes=True))
         return taps
@@ -89,7 +89,7 @@ class Editor:
                     np.minimum.at(blocks, part.rows, block)
         return blocks, columns
 
-    def _write(self, edits: list[Edit], layer: int, rows: np.ndarray, cells: Cells, x: Tensor, batch: Batch) -> Tensor:
+    def write(self, edits: list[Edit], layer: int, rows: np.ndarray, cells: Cells, x: Tensor, batch: Batch) -> Tensor:
         site, result = edits[0].site, x.clone(memory_format=torch.contiguous_format)
         units = as_units(result, site)
         for (_, kind), alike in itertools.groupby(edits, lambda edit: (edit.stage, edit.kind)):

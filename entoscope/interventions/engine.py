@@ -113,4 +113,8 @@ class Whole:
 
     def _run(self, rows: np.ndarray, taps: list[Tap], count: int) -> States:
         final = self._model.run(Batch.of([self._sequences[row] for row in rows], self._prompts[rows]), taps)
-        return final[np.arange(len(rows))[:, None], (self._ends[rows, None] + np.arange(-count, 0)).clip(min=0)]
+        return last_states(final, self._ends[rows], count)
+
+
+def last_states(final: Float[Tensor, "row position d_model"], ends: np.ndarray, count: int) -> States:
+    return final[np.arange(len(ends))[:, None], (ends[:, None] + np.arange(-count, 0)).clip(min=0)]

@@ -27,11 +27,9 @@ class Grid(NamedTuple):
         return tuple(self.sizes.values())
 
     def n_wanted(self) -> int:
-        return int(self._wanted().sum()) * math.prod(
-            n for dim, n in self.sizes.items() if dim not in self._wanted().dims
-        )
+        return int(self.wanted().sum()) * math.prod(n for dim, n in self.sizes.items() if dim not in self.wanted().dims)
 
-    def _wanted(self) -> xr.Variable:
+    def wanted(self) -> xr.Variable:
         wanted = xr.Variable("prompt", np.ones(self.sizes["prompt"], bool))
         for mask in self.masks:
             wanted = wanted & mask

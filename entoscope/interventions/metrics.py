@@ -53,9 +53,10 @@ def read_metric(model: Model, run: Run, target: Any, versus: Any, metric: Any) -
 class Scorer:
     """One branch of a metric. It keeps gradients where they are on."""
 
+    @torch.inference_mode(False)  # whose tensors could take no part in a gradient
     def __init__(self, model: Model, name: str, terms: Sequence[tuple[float, Target]]) -> None:
         arrays, settings = model.readout_numbers()
-        self._model, self._name, self._terms = model, name, terms
+        self._model, self.name, self._terms = model, name, terms
         self._norm = build_norm(arrays, settings, model.device)
         self._table = model.once("unembedding", lambda: _on(arrays["unembedding"], model.device))
         self._bias = to_tensor(arrays["unembedding_bias"], model.device)
@@ -65,14 +66,14 @@ class Scorer:
         """`baseline` is each row's log-probabilities without the edit, for KL."""
         ids = [torch.tensor(target.ids[prompts, -states.shape[1] :], device=states.device) for _, target in self._terms]
         x = self._normed(states)
-        is_difference = len(ids) == 2 and self._name != "probability" and all(t.is_single for _, t in self._terms)
+        is_difference = len(ids) == 2 and self.name != "probability" and all(t.is_single for _, t in self._terms)
         if is_difference:
             return (self._logits(x, ids[0]) - self._logits(x, ids[1])).flatten()
-        if self._name == "logit" and not self._cap:
+        if self.name == "logit" and not self._cap:
             row, bias = self._model.once("mean token", self._mean_token)
-            return self._logits(x, ids[0]).flatten() - (x[:, 0] @ row + bias) * self._scale
+            return self._logits(x, ids[0]).flatten() - (x[:, 0] @ row.clone() + bias) * self._scale
         logits = self._capped(tracked_linear(x, self._table, self._bias))
-        if self._name == "logit":
+        if self.name == "logit":
             return logits.gather(2, ids[0]).flatten() - logits.mean(2).flatten()
         logs = logits.log_softmax(2)
         if baseline is not None:
@@ -81,7 +82,7 @@ class Scorer:
         for (sign, _), own in zip(self._terms, ids, strict=True):
             members = logs.gather(2, own.clamp(min=0)).masked_fill((own < 0) & (own[..., :1] >= 0), -torch.inf)
             log = members.logsumexp(2).masked_fill(own[..., 0] < 0, 0.0).sum(1)
-            total = total + sign * (log.exp() if self._name == "probability" else log)
+            total = total + sign * (log.exp() if self.name == "probability" else log)
         return total
 
     def most_rows(self, steps: int) -> int:

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 import xarray as xr
 
-from entoscope.cache import layout, selectors
+from entoscope.cache import layout
 from entoscope.errors import argument, require_count
 from entoscope.internals.of_xarray import text_variable
+from entoscope.interventions.branches import Branch, branches, require_slope
 from entoscope.interventions.edits import Edit
 from entoscope.interventions.engine import Resumed, States, Whole, some
+from entoscope.interventions.estimates import estimate
 from entoscope.interventions.grid import Grid
 from entoscope.interventions.labels import resolved
 from entoscope.interventions.metrics import Scorer, read_metric
 from entoscope.interventions.reading import Arrays, read_edits
 from entoscope.interventions.runs import Run, run_of
-from entoscope.interventions.targets import Target
 from entoscope.kernels.devices import Device, plain_arithmetic
 from entoscope.memory import require_memory
 from entoscope.model.batching import batches
@@ -69,12 +70,14 @@ def patch(
             By default "logit" for single tokens with a `versus`, and otherwise "log_probability".
         measure_at: The position whose prediction is measured, or a DataArray with one for each prompt.
         where: A boolean DataArray over the result's dimensions. Cells where it is false cost nothing and hold NaN.
-        method: "exact".
+        method: "exact"; or "gradient", a first-order estimate of every cell from one forward and one backward pass.
 
     The other arguments are `record`'s.
     """
-    if method != "exact":
-        raise ValueError(f"{argument('method', method)} is unknown. Use 'exact'.")
+    if method not in ("exact", "gradient"):
+        raise ValueError(f"{argument('method', method)} is unknown. Use 'exact' or 'gradient'.")
+    if method == "gradient":
+        require_slope(metric)
     if replace is None and add is None and remove is None:
         raise ValueError("There is no edit to make. Give replace=, add= or remove=.")
     batch_size = None if batch_size is None else require_count("batch_size", batch_size)
@@ -82,20 +85,21 @@ def patch(
     live.verify()
     run = run_of(live, prompts, live.encoder(tokenizer), prepend_bos)
     asked = read_metric(live, run, target, versus, metric)
-    ends = measured_ends(live, run, measure_at, list(asked.targets.values()))
+    passes = branches(live, run, asked, measure_at)
     edits, grid = read_edits(live, run, {"replace": replace, "add": add, "remove": remove}, over)
     grid = grid.where(where)
     require_memory(
         13 * math.prod(grid.shape), "This sweep's result", "Name fewer dimensions in over, or give fewer prompts."
     )
 
-    baseline, effect = np.zeros(len(ends), np.float32), None
+    baseline, effect = np.zeros(len(run.inputs), np.float32), None
     with (
-        progress_bar(progress, "Patching", grid.n_wanted() * len(asked.branches()), " cells") as bar,
+        progress_bar(progress, "Patching", grid.n_wanted() * len(passes), " cells") as bar,
         plain_arithmetic(),
     ):
-        for terms in asked.branches():
-            before, change = _sweep(live, run, edits, grid, ends, asked.name, terms, batch_size, bar.update)
+        for branch in passes:
+            sweep = _sweep if method == "exact" else estimate
+            before, change = sweep(live, run, edits, grid, branch, batch_size, bar.update)
             baseline, effect = baseline + before, change if effect is None else effect + change
 
     coords: dict[Hashable, Any] = {name: ("prompt", each.texts) for name, each in asked.targets.items()}
@@ -107,25 +111,6 @@ def patch(
     attrs = {"model_name": live.name, "metric": asked.name, "method": method, "measure_of": " − ".join(asked.targets)}
     variables["effect"].attrs = attrs
     return xr.Dataset({name: variables[name] for name in ("baseline", "patched", "effect")}, coords, attrs)
-
-
-def measured_ends(model: Model, run: Run, measure_at: Any, targets: Sequence[Target]) -> np.ndarray:
-    """For each prompt, one past the position that is measured."""
-    lengths = xr.Variable("prompt", run.lengths)
-    labels = selectors.position_labels(measure_at, xr.DataArray(np.arange(lengths.size), dims="prompt"))
-    if set(labels.dims) - {"prompt"}:
-        raise ValueError(
-            f"{argument('measure_at', measure_at)} is not one position. Give an int, or a DataArray over prompt."
-        )
-    ends = selectors.checked_positions(labels.set_dims(lengths.sizes), selectors.Lengths(lengths, lengths)).values + 1
-    for target in targets:
-        tails = (target.ids[:, :-1, 0] >= 0).sum(1)
-        if (bad := (tails > 0) & ((ends < lengths.values) | (ends + tails > model.context))).any():
-            raise ValueError(
-                f"{target.texts[bad][0]!r} is several tokens, so it must follow the end of prompt {bad.argmax()}, "
-                f"within the context of {model.context}. Measure at -1, shorten the prompt, or give one token."
-            )
-    return ends
 
 
 def token_coords(run: Run, grid: Grid) -> dict[Hashable, xr.Variable]:
@@ -142,18 +127,12 @@ def _sweep(
     run: Run,
     edits: list[Edit],
     grid: Grid,
-    ends: np.ndarray,
-    metric: str,
-    terms: list[tuple[float, Target]],
+    branch: Branch,
     batch_size: int | None,
     advance: Callable[[int], object],
 ) -> tuple[np.ndarray, np.ndarray]:
     """The baseline and the effects of one branch of the metric."""
-    tails = [terms[0][1].tail(prompt) if terms else ids[:0] for prompt, ids in enumerate(run.inputs)]
-    sequences = [np.concatenate(parts) for parts in zip(run.inputs, tails, strict=True)]
-    steps = np.array(list(map(len, tails))) + 1
-    ends, lengths = ends + steps - 1, np.array(list(map(len, sequences)))
-    score = Scorer(model, metric, terms)
+    (sequences, ends, steps, score), lengths, metric = branch, branch.lengths, branch.score.name
     baseline, effect = np.zeros(len(ends), np.float32), np.full(grid.shape, np.nan, np.float32)
     for prompts in map(np.array, batches(model, lengths, min(batch_size or _MOST_PROMPTS, _MOST_PROMPTS))):
         count = int(steps[prompts].max())

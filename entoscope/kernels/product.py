@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -42,9 +43,22 @@ def linear(
     return onednn_linear(padded, weight, bias)[:rows].view(*x.shape[:-1], -1)
 
 
+class _ByInputAlone(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return linear(x, weight, bias).detach()  # so that it is no view, and may be added to in place
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient.contiguous(), context.weight.T), None, None
+
+
 def tracked_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear`, which keeps the gradient by `x` if that has one."""
-    return functional.linear(x, weight.to(x.dtype), bias) if x.requires_grad else linear(x, weight, bias)
+    """`linear`, which keeps the gradient by `x` if that has one. The weight and bias get none."""
+    if not torch.is_grad_enabled():
+        return linear(x, weight, bias)
+    return _ByInputAlone.apply(x, weight.detach(), None if bias is None else bias.detach())
 
 
 def dense(weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "d_out d_in"]:

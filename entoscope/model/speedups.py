@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from entoscope.kernels.product import dense, linear
+from entoscope.kernels.product import dense, tracked_linear
 
 Forward = Callable[..., Tensor]
 
@@ -26,9 +26,5 @@ def faster_forwards(modules: Iterable[nn.Module]) -> dict[int, Forward]:
             weight, bias = (getattr(module, name) for name in ("weight", "bias"))
             if type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32:
                 matrix = dense(weight.detach().T if kind is Conv1D else weight.detach())
-                found[id(module)] = functools.partial(_linear, matrix, bias)
+                found[id(module)] = functools.partial(tracked_linear, weight=matrix, bias=bias)
     return found
-
-
-def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return (functional.linear if torch.is_grad_enabled() else linear)(x, weight, bias)

@@ -15,10 +15,12 @@ from entoscope.errors import argument
 from entoscope.interventions.editor import Editor
 from entoscope.interventions.edits import Edit
 from entoscope.model.batching import batches, most_tokens_for
+from entoscope.model.checks import Place
 from entoscope.model.generation import Seen
 from entoscope.model.interface import Model
 from entoscope.model.resuming import Prefix, can_share
 from entoscope.model.taps import Batch, Tap
+from entoscope.recording.gradients import Objective
 from entoscope.recording.selection import Kept, kept_tokens, shared_positions
 from entoscope.recording.sharing import shared_starts
 from entoscope.sites import BLOCK_INPUT, BLOCK_OUTPUT, Site
@@ -39,6 +41,14 @@ class Capture:
     positions: Mapping[str, Any] | None = None  # by default, those of the cache's states
 
     @property
+    def is_gradient(self) -> bool:
+        return self.path.startswith("gradients/")
+
+    @property
+    def places(self) -> list[Place]:
+        return [(self.site.name, layer) for layer in self.layers]
+
+    @property
     def pairs(self) -> bool:
         return "pair" in self.dims
 
@@ -50,7 +60,7 @@ class Capture:
         return math.prod(self.shape(1))
 
 
-def plan_captures(model: Model, kept: Sequence[Kept], final_state: bool) -> list[Capture]:
+def plan_captures(model: Model, kept: Sequence[Kept], final_state: bool, gradients: bool) -> list[Capture]:
     """The sites asked for; the final state, for KL; and with `embed` the first state, which adds positions to it."""
     captures, are_alike = [], shared_positions(kept) is not None
     for site, layers, positions, units in kept:
@@ -58,6 +68,7 @@ def plan_captures(model: Model, kept: Sequence[Kept], final_state: bool) -> list
         shape = tuple(len(units[axis]) if axis in units else size for axis, size in sizes)
         path, own = f"activations/{site.name}/activation", None if are_alike else positions
         captures.append(Capture(path, activation_dims(site), site, layers if site.layered else [0], shape, units, own))
+    captures += [dataclasses.replace(c, path=f"gradients/{c.site.name}/activation") for c in captures if gradients]
     states = {"final": (BLOCK_OUTPUT, model.n_layers - 1)} if final_state else {}
     if any(each.site.attributed and not each.site.layered for each in kept):
         states["initial"] = BLOCK_INPUT, 0
@@ -78,15 +89,18 @@ class Recorder:
         batch_size: int | None = None,
         seen: Mapping[int, Seen] | None = None,
         edits: Sequence[Edit] = (),
+        objective: Objective | None = None,
     ) -> None:
-        self.model, self.tokens, self.captures, self.dtype = model, tokens, captures, np.dtype(dtype)
+        self.model, self.tokens, self.captures, self._objective = model, tokens, captures, objective
+        # Gradients are often too small for float16.
+        self.dtypes = {c: np.dtype("float32" if c.is_gradient else dtype) for c in captures}
         self._batch_size, self._seen, self.edits = batch_size, seen or {}, edits
         self.kept = {c: tokens.kept if c.positions is None else kept_tokens(tokens, c.positions) for c in captures}
         distinct = {(id(kept), c.pairs): kept for c, kept in self.kept.items()}
         offsets = {key: tokens.keeping(kept).offsets(key[1]) for key, kept in distinct.items()}
         self._offsets = {c: offsets[id(kept), c.pairs] for c, kept in self.kept.items()}
         self._starts = {c: offsets[tokens.starts] for c, offsets in self._offsets.items()}
-        self.bytes_before = np.sum([self.starts(c) * c.row_size for c in captures], axis=0) * self.dtype.itemsize
+        self.bytes_before = np.sum([self.starts(c) * c.row_size * self.dtypes[c].itemsize for c in captures], axis=0)
 
     def starts(self, capture: Capture) -> np.ndarray:
         """The first row of each prompt in this array, then the number of rows."""
@@ -98,12 +112,22 @@ class Recorder:
         """The rows of prompts `first` to `stop`, by path. `advance` hears of each batch's tokens."""
         model, lengths, of_prompt = self.model, self.tokens.lengths, self.tokens.of_prompt
         arrays = {
-            c.path: np.empty(c.shape(self.starts(c)[stop] - self.starts(c)[first]), self.dtype) for c in self.captures
+            c.path: np.empty(c.shape(self.starts(c)[stop] - self.starts(c)[first]), self.dtypes[c])
+            for c in self.captures
         }
         options = {"in_float32": in_float32, "stop_early": "states/final" not in arrays}
 
-        def taps(batch: Batch) -> list[Tap]:
-            return [tap for c in self.captures for tap in self._taps(c, arrays[c.path], batch, first)]
+        def taps(batch: Batch, *, gradients: bool = False) -> list[Tap]:
+            chosen = (c for c in self.captures if c.is_gradient == gradients)
+            return [tap for c in chosen for tap in self._taps(c, arrays[c.path], batch, first)]
+
+        if self._objective:
+            places = [place for c in self.captures if c.is_gradient for place in c.places]
+            for chosen in batches(model, lengths[first:stop], self._batch_size, most_tokens_for(model) // 2):
+                batch = Batch.of([of_prompt(first + i) for i in chosen], first + np.array(chosen))
+                found = self._objective.gradients(model, batch, self.edits, places)
+                for tap in taps(batch, gradients=True):
+                    tap.act(found[tap.site.name, tap.layer], batch)
 
         for prompt in (prompt for prompt in self._seen if first <= prompt < stop):
             batch = Batch.of([of_prompt(prompt)], [prompt])

@@ -43,10 +43,10 @@ def _layers(kept: Iterable[Kept]) -> list[int]:
 def activation_nodes(recorder: Recorder) -> dict[str, xr.Dataset]:
     """Still without their activations."""
     nodes = {}
-    for capture in (capture for capture in recorder.captures if capture.path.startswith("activations/")):
+    for capture in (capture for capture in recorder.captures if not capture.path.startswith("states/")):
         site = capture.site
         whole = layout.axis_sizes(site, recorder.model.site_shape(site, capture.layers))
-        nodes[f"activations/{site.name}"] = xr.Dataset(
+        nodes[capture.path.rpartition("/")[0]] = xr.Dataset(
             {} if capture.positions is None else {"kept": ("token_index", recorder.kept[capture])},
             ({"layer": capture.layers} if site.layered else {}) | dict(capture.units),
             layout.axis_sizes(site, capture.inner_shape)

@@ -1,5 +1,6 @@
 """Running a model once, and keeping what it computed."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from entoscope.progress import progress_bar
 from entoscope.recording import contents
 from entoscope.recording.answers import answer_ids
 from entoscope.recording.capture import Capture, Recorder, plan_captures
+from entoscope.recording.gradients import read_objective
 from entoscope.recording.recipe import hook_mark, recipe_of
 from entoscope.recording.replay import require_same_behaviour
 from entoscope.recording.selection import Kept, Sites, asked_sites, kept_tokens, selection, shared_positions
@@ -43,6 +45,7 @@ def record(
     layer: Selector = None,
     position: Position = None,
     answers: Any = None,
+    gradients_of: Mapping[str, Any] | None = None,
     replace: Arrays = None,
     add: Arrays = None,
     remove: Arrays = None,
@@ -69,6 +72,8 @@ def record(
         layer: Keep only these layers, of the weights too.
         position: Keep only these positions.
         answers: Text or token ids to record after each prompt. They do not count towards its length.
+        gradients_of: `patch`'s `target`, `versus`, `metric` and `measure_at`, as a dict. Each site's gradient of that
+            metric is kept too, for `gradients`.
         replace: Values to write into the run, labelled by `activations` or `place`; or a list of them.
         add: Values to add, after any others.
         remove: Directions whose span is projected out, after `replace`.
@@ -88,7 +93,12 @@ def record(
     batch_size = None if batch_size is None else require_count("batch_size", batch_size)
     asked, final_state = asked_sites(sites, has_prompts=prompts is not None), require_flag("final_state", final_state)
     given = {"replace": replace, "add": add, "remove": remove}
-    of_runs = given | {"position": position, "answers": answers, "generate": generate or None}
+    of_runs = given | {
+        "position": position,
+        "answers": answers,
+        "gradients_of": gradients_of,
+        "generate": generate or None,
+    }
     if prompts is None and (named := [name for name, value in of_runs.items() if value is not None]):
         raise ValueError(
             f"{argument(named[0])} and its like need prompts, and there are none. Give prompts, or leave it out."
@@ -115,25 +125,30 @@ def record(
         live.verify()
         room = generate if tails is None else np.array(list(map(len, tails)))
         edits = [*edits, *read_edits(live, run, given, room=room)[0]]
+    objective = None if gradients_of is None else read_objective(live, run, gradients_of)
+    for each in kept if objective else ():
+        live.verify_writes(each.site, each.layers)
 
     if location:
         recipe = recipe_of(live, run, kept, edits, tails, dtype, generate, final_state)
+        recipe["gradients"] = objective and objective.mark
     is_there = location is not None and not overwrite and check_destination(location, overwrite, recipe)
     for layers in {tuple(each.layers): each.layers for each in kept}.values() or [[]]:
         live.verify([each.site for each in kept if each.layers == layers], layers, inputs[0] if inputs else None)
-    captures = plan_captures(live, kept, final_state) if inputs else []
+    captures = plan_captures(live, kept, final_state, objective is not None) if inputs else []
     if location and is_there:
         return _finished(location, live, captures, edits)
 
     attrs = contents.provenance(live, encoder) | {"dtype": dtype, "generate": generate, "prepend_bos": run.prepend_bos}
     attrs |= {"edits": [edit.description for edit in edits]} if edits else {}
+    attrs |= {"gradients_of": objective.description} if objective else {}
     nodes = contents.model_nodes(live, run.tokenizer_json, kept) | edit_nodes(edits, copy=location is None)
     recorder, all_tokens = None, ""
     if inputs:
         extended = inputs if tails is None else list(map(np.concatenate, zip(inputs, tails, strict=True)))
         seen: dict[int, Seen] = {}
         if generate:
-            places = [(capture.site.name, layer) for capture in captures for layer in capture.layers]
+            places = [place for capture in captures for place in capture.places]
             extended, seen = extend(
                 live, inputs, generate, places, lambda batch: Editor(live, edits, batch).taps(), batch_size, progress
             )
@@ -141,7 +156,7 @@ def record(
         all_tokens = digest(live.identity.weights, tokens.ids, tokens.lengths, *([run.lengths] if tails else []))
         attrs["run"] = digest(all_tokens, live.identity.fingerprint, hook_mark(live) + (edits_digest(edits) or ""))
         attrs |= shared_positions(kept) or {}
-        recorder = Recorder(live, tokens, captures, dtype, batch_size, seen, edits)
+        recorder = Recorder(live, tokens, captures, dtype, batch_size, seen, edits, objective)
         nodes |= {"tokens": tokens.node()} | contents.activation_nodes(recorder)
     nodes["/"] = xr.Dataset(attrs=attrs)
 

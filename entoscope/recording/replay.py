@@ -20,11 +20,12 @@ def require_same_behaviour(
     recorder: Recorder, store: str, written: Mapping[Capture, int], read: Callable[[Capture, slice], np.ndarray]
 ) -> None:
     """Run the longest prompt that the store holds. `written` counts the rows of each array, which `read` gives."""
+    written = {capture: count for capture, count in written.items() if not capture.is_gradient}
     held = np.max([np.diff(np.minimum(recorder.starts(c), count)) for c, count in written.items()], axis=0)
     if not held.any():
         return
     prompt = int(np.argmax((held > 0) * recorder.tokens.lengths))
-    again = Recorder(recorder.model, recorder.tokens, recorder.captures, "float32", edits=recorder.edits)
+    again = Recorder(recorder.model, recorder.tokens, list(written), "float32", edits=recorder.edits)
     now = truer = again.record(prompt, prompt + 1, lambda _: None)
     if recorder.model.dtype.itemsize < 4:  # another batch rounds otherwise, by about as much as rounding costs at all
         truer = again.record(prompt, prompt + 1, lambda _: None, in_float32=True)

@@ -42,7 +42,9 @@ def stream(recorder: Recorder, store: StoreWriter, advance: Callable[[int], obje
 def _take_up(recorder: Recorder, store: StoreWriter) -> dict[Capture, ArrayWriter]:
     """The store's arrays, once the model has repeated a prompt that they hold."""
     writers = {
-        capture: store.array(capture.path, capture.dims, capture.shape(recorder.starts(capture)[-1]), recorder.dtype)
+        capture: store.array(
+            capture.path, capture.dims, capture.shape(recorder.starts(capture)[-1]), recorder.dtypes[capture]
+        )
         for capture in recorder.captures
     }
     written = {capture: writer.written for capture, writer in writers.items()}

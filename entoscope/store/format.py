@@ -10,7 +10,7 @@ import xarray as xr
 FORMAT = 2
 _NODES_OF_FORMAT_1 = ("activations", "readout", "states", "sublayers", "tokens", "vocabulary", "weights")
 # What a recording may write. A finished store lists its own in `store_nodes`, so a name added here changes none.
-NODES = (*_NODES_OF_FORMAT_1, "edits")
+NODES = (*_NODES_OF_FORMAT_1, "edits", "gradients")
 
 
 def require_cache(cache: Any) -> None:

@@ -25,6 +25,15 @@ SHARES = [  # of the gap between the corrupt prompts and the clean ones
     ("attn.v", {"layer": 8, "head": 6}, 0.3172),
     ("attn.pattern", {"layer": 11, "head": 10}, -0.3205),
 ]
+ESTIMATES = [
+    (10, 7, -0.4033),
+    (9, 9, 0.3768),
+    (8, 6, 0.3593),
+    (5, 5, 0.2823),
+    (11, 10, -0.2812),
+    (8, 10, 0.2729),
+    (7, 9, 0.1731),
+]
 
 
 def test_patching_the_clean_prompts_into_the_corrupt_ones(real):
@@ -37,3 +46,13 @@ def test_patching_the_clean_prompts_into_the_corrupt_ones(real):
         result = es.patch(model, corrupt, replace=x, target=right, versus=wrong, **text)
         assert_close(result.baseline.mean(), -CLEAN_DIFFERENCE, 1e-3)
         assert result.effect.mean().item() / (2 * CLEAN_DIFFERENCE) == pytest.approx(share, abs=1e-3), site
+
+
+def test_the_gradient_estimates_of_the_attribution_patching_demo(real):
+    model, text = real("gpt2"), {"tokenizer": transformers.AutoTokenizer.from_pretrained("gpt2"), "prepend_bos": True}
+    _, right, wrong = map(list, zip(*CASES, strict=True))
+    z = es.activations(es.record(model, [story.format(b) for story, _, b in CASES], "attn.z", **text), "attn.z")
+    corrupt, options = [story.format(a) for story, a, _ in CASES], {"over": ["layer", "head"], "method": "gradient"}
+    effect = es.patch(model, corrupt, replace=z, target=right, versus=wrong, **options, **text).effect.mean("prompt")
+    for layer, head, share in ESTIMATES:
+        assert effect[layer, head].item() / (2 * CLEAN_DIFFERENCE) == pytest.approx(share, abs=1e-3)

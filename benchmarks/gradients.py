@@ -1,0 +1,38 @@
+"""Gradient estimates of patching."""
+
+import itertools
+
+import numpy as np
+import torch
+import xarray as xr
+from transformer_lens.tools.analysis.attribution_patching import Node, attribution_patch
+
+import entoscope as es
+from benchmarks.harness import agree, header, medians, row, show
+from benchmarks.patching import indirect_objects
+from benchmarks.setting import Setting
+
+
+def main(setting: Setting) -> None:
+    model, (clean, corrupt, right, wrong) = setting.model, indirect_objects(setting)
+
+    def ours(site: str, *over: str) -> xr.DataArray:
+        x = es.activations(es.record(model, clean, site), site)
+        return es.patch(model, corrupt, replace=x, over=over, target=right, versus=wrong, method="gradient").effect
+
+    def heads() -> xr.DataArray:
+        return ours("attn.z", "layer", "head", "position").mean("prompt")
+
+    def theirs() -> dict[Node, float]:
+        pairs = zip(right, wrong, strict=True)  # it takes one prompt at a time, in order
+        with torch.enable_grad():
+            result = attribution_patch(setting.bridge, clean, corrupt, lambda x: -x[0, -1, list(next(pairs))].diff()[0])
+        return result.node_scores
+
+    found, scores = heads(), theirs()
+    cells = itertools.product(*map(range, found.shape))
+    agree(found, np.array([scores[Node("attn_head_out", at, layer, head)] for layer, head, at in cells]), 1e-3)
+    *times, peer = medians([heads, lambda: ours("mlp.post", "layer", "neuron").mean("prompt"), theirs], 3)
+    header("8 prompts, the clean run included", "work", "entoscope", "`attribution_patch`", "speed-up")
+    row("every head and position", show(times[0]), show(peer), f"{peer / times[0]:.1f}x")
+    row("every neuron", show(times[1]), "", f"{times[1] / times[0]:.2f}x the time of the heads")
