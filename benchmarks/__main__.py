@@ -11,17 +11,8 @@ import torch
 
 from benchmarks.setting import Setting
 
-SUITES: tuple[str, ...] = (
-    "stream",
-    "patching",
-    "recording",
-    "contexts",
-    "corpus_lenses",
-    "components",
-    "configs",
-    "stores",
-)
-SUITES += ("questions", "tokens", "breadth", "everything", "memory")
+SUITES: tuple[str, ...] = ("stream", "patching", "gradients", "recording", "contexts", "corpus_lenses", "components")
+SUITES += ("jacobian", "configs", "stores", "questions", "tokens", "breadth", "everything", "memory")
 
 parser = argparse.ArgumentParser(description="Time entoscope and its peers side by side on the CPU.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")

@@ -24,9 +24,9 @@ def main(setting: Setting) -> None:
         return ours("attn.z", "layer", "head", "position").mean("prompt")
 
     def theirs() -> dict[Node, float]:
-        pairs = zip(right, wrong, strict=True)  # it takes one prompt at a time, in order
+        pairs = iter(torch.stack([right, wrong], 1).repeat_interleave(2, 0))  # for each prompt, clean and then corrupt
         with torch.enable_grad():
-            result = attribution_patch(setting.bridge, clean, corrupt, lambda x: -x[0, -1, list(next(pairs))].diff()[0])
+            result = attribution_patch(setting.bridge, clean, corrupt, lambda x: -x[0, -1, next(pairs)].diff()[0])
         return result.node_scores
 
     found, scores = heads(), theirs()
