@@ -3,6 +3,7 @@ from .analyses.circuits import singular_vectors as singular_vectors
 from .analyses.circuits import token_pairs as token_pairs
 from .analyses.contexts import top_contexts as top_contexts
 from .analyses.depth import prediction_depth as prediction_depth
+from .analyses.directions import token_directions as token_directions
 from .analyses.search import search as search
 from .analyses.words import find as find
 from .analyses.words import word_starts as word_starts

@@ -229,6 +229,18 @@ def test_patch_takes_other_sites_and_a_target_alone(run, folder, tmp_path, site)
         assert table.patched[2] == pytest.approx(expected, abs=1e-4)
 
 
+def test_patch_estimates_by_gradient(run, folder, tmp_path):
+    asked = ["patch", "the cat!", "the?!", "--target", "a", "--model", folder, "--csv", tmp_path / "a.csv"]
+    status, out, _ = run(*asked, "--method", "gradient")
+    clean = es.activations(es.record(folder, "the cat!", "resid.pre"), "resid.pre")
+    cache = es.record(folder, "the?!", "resid.pre", gradients_of={"target": "a"})
+    expected = ((clean.values - es.activations(cache, "resid.pre")) * es.gradients(cache, "resid.pre")).sum("neuron")
+    found = pd.read_csv(tmp_path / "a.csv").effect
+    np.testing.assert_allclose(found, expected.transpose(..., "layer", "position").values.ravel(), atol=1e-4)
+    assert status == 0 and "first-order estimates" in out
+    assert run(*asked, "--method", "guess")[0] == 2
+
+
 def test_patch_shows_how_prompts_of_unequal_length_are_cut(run, folder):
     status, out, err = run("patch", "the cat", "the do", "--target", "a", "--model", folder, "--no-prepend-bos")
     assert status == 1 and not out and "2 tokens, 'the|␣cat'" in err and "4, 'the|␣|d|o'" in err and "Reword" in err

@@ -64,7 +64,7 @@ def attribute(
     if not len(wanted):
         raise ValueError("No row has a target: each is -1, or lies past its prompt's end. Choose another position.")
 
-    mean = _mean_token(cache) if centre and versus is None else None
+    mean = mean_token(cache) if centre and versus is None else None
     results: dict[str, np.ndarray] = {}
     for start in range(0, len(wanted), _ROWS):
         part = wanted[start : start + _ROWS]
@@ -122,7 +122,7 @@ def _token_for_each(given: Targets, cells: xr.DataArray, cache: xr.DataTree, nam
 
 
 @plain_arithmetic()
-def _mean_token(cache: xr.DataTree) -> dict[str, Tensor]:
+def mean_token(cache: xr.DataTree) -> dict[str, Tensor]:
     """The unembedding and bias that give the mean logit of the tokens that are not masked."""
     arrays = layout.readout_arrays(cache)
     bias, table = to_tensor(arrays["unembedding_bias"]), arrays["unembedding"]

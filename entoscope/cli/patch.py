@@ -1,7 +1,7 @@
 """`entoscope patch`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -15,6 +15,9 @@ def patch(
     target: Annotated[str, Option(help="The answer to measure, by its exact text, with any leading space.")],
     versus: Annotated[str | None, Option(help="Another answer, whose value is subtracted.")] = None,
     site: Annotated[str, Option(help="What to patch. A site with heads is patched a head at a time.")] = "resid.pre",
+    method: Annotated[
+        Literal["exact", "gradient"], Option(help="gradient estimates every cell from one backward pass.")
+    ] = "exact",
     html: Annotated[Path | None, Option(help="Also write the grid as a page.")] = None,
     csv: Annotated[Path | None, Option(help="Also write the effects as CSV.")] = None,
     model: Model = "gpt2",
@@ -45,8 +48,10 @@ def patch(
     measure: dict[str, Any] = {"target": target, "versus": versus, "prepend_bos": prepend_bos}
     unedited = es.patch(live, [clean], add=es.place(0, row.name), **measure)["baseline"].item()
     over = ["layer"] * row.layered + ["head" if "head" in row.axes else "position"]
-    result = es.patch(live, [corrupt], replace=es.activations(cache, row.name), over=over, **measure)
+    result = es.patch(live, [corrupt], replace=es.activations(cache, row.name), over=over, method=method, **measure)
     _show(result.isel(prompt=0), unedited, cut, html, csv)
+    if method == "gradient":
+        print("\nThese are first-order estimates. Confirm them with --method exact.")
 
 
 def _show(result: Any, clean: float, cut: list[str], html: Path | None, csv: Path | None) -> None:

@@ -1,6 +1,7 @@
 """A pass that gives the gradient of its result at any sites."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,19 @@ def slopes(
 ) -> Slopes:
     """`measure` is given the final state. No weight gets a gradient."""
     seen: dict[Place, Tensor] = {}
+    with differentiating(model):
+        batch = batch._replace(tokens=batch.tokens.clone())
+        result = measure(model.run(batch, [*writes, *tracking(places, seen)], gradients=True))
+        if not result.requires_grad:
+            raise RuntimeError("The final state has no gradient.")
+        found = torch.autograd.grad(result.sum(), list(seen.values()), materialize_grads=True)
+    return Slopes(
+        result.detach(), {place: x.detach() for place, x in seen.items()}, dict(zip(seen, found, strict=True))
+    )
+
+
+def tracking(places: Iterable[Place], seen: dict[Place, Tensor]) -> list[Tap]:
+    """Taps that put each place's activation into `seen`, as a tensor that a gradient can be taken by."""
 
     def tap(place: Place) -> Tap:
         def track(x: Tensor, batch: Batch) -> Tensor:
@@ -38,13 +52,15 @@ def slopes(
 
         return Tap(SITES[place[0]], place[1], track, writes=True)
 
+    return list(map(tap, dict.fromkeys(places)))
+
+
+@contextlib.contextmanager
+def differentiating(model: Model) -> Iterator[None]:
+    """The setting for a forward and a backward pass, whatever the caller's is."""
     with torch.inference_mode(False), torch.enable_grad():
         try:
-            batch = batch._replace(tokens=batch.tokens.clone())
-            result = measure(model.run(batch, [*writes, *map(tap, dict.fromkeys(places))], gradients=True))
-            if not result.requires_grad:
-                raise RuntimeError("The final state has no gradient.")
-            found = torch.autograd.grad(result.sum(), list(seen.values()), materialize_grads=True)
+            yield
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -52,6 +68,3 @@ def slopes(
                 f"No gradient can be taken through {model.name!r}: {first_line(error)} Load it outside "
                 "torch.inference_mode, and keep any hook of your own differentiable."
             ) from error
-    return Slopes(
-        result.detach(), {place: x.detach() for place, x in seen.items()}, dict(zip(seen, found, strict=True))
-    )

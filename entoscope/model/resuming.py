@@ -77,13 +77,13 @@ class Prefix:
         batch = Batch.of([ids[self._length :] for ids in sequences], prompts)
         return batch._replace(positions=np.where(batch.positions < 0, -1, batch.positions + self._length))
 
-    def run(self, rest: Batch, taps: Sequence[Tap] = ()) -> Float[Tensor, "batch position d_model"]:
+    def run(self, rest: Batch, taps: Sequence[Tap] = (), **options: Any) -> Float[Tensor, "batch position d_model"]:
         from transformers import Cache
 
         rows = torch.zeros(len(rest.tokens), dtype=torch.int64, device=self._model.device)
         cache = Cache(layers=[_resumed_layer()(*pair, rows, 0, False) for pair in self._memories])
         mask = rows.new_ones(len(rows), self._length + rest.tokens.shape[1])
-        return self._model.run(rest, taps, past_key_values=cache, attention_mask=mask, **self._options)
+        return self._model.run(rest, taps, past_key_values=cache, attention_mask=mask, **self._options | options)
 
 
 def can_share(model: Model, length: int) -> bool:

@@ -1,4 +1,4 @@
-"""Translators on disk, in the published tuned-lens format."""
+"""Translators on disk, in the published tuned-lens format or as a Jacobian lens file."""
 
 import functools
 import json
@@ -13,11 +13,18 @@ import torch
 import xarray as xr
 
 from entoscope.files import file_in_the_way, replacing
-from entoscope.translators.hub import FIT, download, is_hub_id
+from entoscope.translators.hub import download, how_to_fit, is_hub_id
 
 WEIGHT_DIMS, BIAS_DIMS = ("state", "d_out", "d_model"), ("state", "d_out")
 
 _FORMAT = "Give a folder with config.json and params.pt, as save_translators writes it."
+_FIT = how_to_fit("MODEL")
+# What a Jacobian lens file's metadata calls each attribute.
+_METADATA = {
+    "base_model_name_or_path": "model_name",
+    "base_model_revision": "model_commit",  # a bridge may not know its commit, and would refuse a "model_revision"
+    "base_model_fingerprint": "model_fingerprint",
+} | {name: name for name in ("model_revision", "target_layer", "estimator", "corpus")}
 
 
 def translator_dataset(weight: np.ndarray, bias: np.ndarray, states: Any, attrs: dict[str, Any]) -> xr.Dataset:
@@ -36,8 +43,13 @@ def checked_dataset(translators: Any) -> xr.Dataset:
 
 
 def save_translators(translators: xr.Dataset, folder: str | os.PathLike[str]) -> None:
-    """Write `config.json` and `params.pt` into `folder`. Other files there are left alone."""
+    """Write `config.json` and `params.pt` into `folder`. Other files there are left alone.
+
+    A Jacobian lens is written as one file of that name, which TransformerLens loads, unless a folder is there already.
+    """
     translators, folder = checked_dataset(translators), Path(folder)
+    if translators.attrs.get("lens_type") == "jacobian" and not folder.is_dir():
+        return _save_jacobians(translators, folder)
     require_translator_folder(folder)
     attrs, states = translators.attrs, translators["state"].values.tolist()
     config = {
@@ -55,12 +67,46 @@ def save_translators(translators: xr.Dataset, folder: str | os.PathLike[str]) ->
         for name in ("weight", "bias")
     }
     with replacing(folder / "params.pt", folder / "config.json") as (params, settings):
-        with params.open("wb") as file:
-            try:
-                torch.save(tensors, file)
-            except RuntimeError as error:  # after a failed write, torch fails again as it closes its archive
-                raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+        _save_tensors(tensors, params)
         settings.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _save_tensors(content: dict[str, Any], path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # after a failed write, torch fails again as it closes its archive
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def _save_jacobians(translators: xr.Dataset, path: Path) -> None:
+    attrs, width = translators.attrs, translators.sizes["d_model"]
+    layers = [state - 1 for state in translators["state"].values.tolist()]
+    if translators["bias"].any() or min(layers) < 0:
+        raise ValueError(
+            "These translators have a bias or a state 0, which a Jacobian lens file cannot hold. Remove their "
+            "attribute 'lens_type' to save them as a folder."
+        )
+    require_jacobian_file(path)
+    metadata = {key: np.asarray(attrs[name]).item() for name, key in _METADATA.items() if attrs.get(name)}
+    metadata["processing"] = {"compatibility_mode": bool(attrs.get("compatibility_mode"))}
+    if "num_hidden_layers" in attrs:
+        metadata.setdefault("target_layer", int(attrs["num_hidden_layers"]) - 1)
+    matrices = (torch.from_numpy((x + np.eye(width)).astype(np.float32)) for x in translators["weight"].values)
+    content = {"J": dict(zip(layers, matrices, strict=True)), "source_layers": sorted(layers), "d_model": width}
+    with replacing(path) as (draft,):
+        _save_tensors(content | {"n_prompts": int(attrs.get("n_prompts", 0)), "metadata": metadata}, draft)
+
+
+def require_jacobian_file(path: Path) -> None:
+    """Only a Jacobian lens may be replaced by one."""
+    if file := file_in_the_way(path.parent):
+        raise FileExistsError(f"{path} cannot be written, since {file} is a file. Choose another path.")
+    if path.is_file() and path.stat().st_size:
+        try:
+            _read_jacobians(path)
+        except ValueError as error:
+            raise FileExistsError(f"{path} holds something other than a Jacobian lens. Choose another path.") from error
 
 
 def require_translator_folder(folder: Path) -> None:
@@ -72,13 +118,13 @@ def require_translator_folder(folder: Path) -> None:
         raise FileExistsError(f"{config} belongs to something other than translators. Choose another folder.")
 
 
-def read_translators(source: str | os.PathLike[str]) -> xr.Dataset:
-    """From a folder or a Jacobian lens file, or else from the hub space."""
+def read_translators(source: str | os.PathLike[str], remedy: str = _FIT) -> xr.Dataset:
+    """From a folder or a Jacobian lens file, or else from the hub space. `remedy` is for when there are none."""
     path = Path(source).expanduser()
     if not path.exists():
         if not isinstance(source, str) or not is_hub_id(source):
-            raise FileNotFoundError(f"There are no translators at {str(source)!r}. {_FORMAT} {FIT}")
-        path = download(source)
+            raise FileNotFoundError(f"There are no translators at {str(source)!r}. {_FORMAT} {remedy}")
+        path = download(source, remedy)
     files = [path] if path.is_file() else [path / "params.pt", path / "config.json"]
     if missing := [file.name for file in files if not file.is_file()]:
         raise FileNotFoundError(f"{path} has no {missing[0]}. {_FORMAT}")
@@ -108,15 +154,26 @@ def _read_jacobians(path: Path) -> xr.Dataset:
     """TransformerLens's Jacobian lens. Its matrix for layer l multiplies that layer's output, which is state l + 1."""
     content = _load_tensors(path)
     try:
-        layers = sorted(content["J"], key=int)
-        jacobians = torch.stack([content["J"][layer] for layer in layers]).detach().float()
-        weight = (jacobians - torch.eye(jacobians.shape[-1], dtype=torch.float32)).numpy()
         metadata = dict(content.get("metadata") or {})
-        attrs = {"base_model_name_or_path": str(metadata.get("model_name") or ""), "lens_type": "jacobian"}
-        attrs |= {key: metadata[key] for key in ("target_layer",) if key in metadata}
+        is_checkpoint = "J" not in content  # of a fit under way, which holds sums, and its metadata at the top
+        matrices = content["jacobian_sum" if is_checkpoint else "J"]
+        count = int(content.get("n_done", content.get("n_prompts", 0)))
+        layers = sorted(matrices, key=int)
+        jacobians = torch.stack([matrices[layer] for layer in layers]).detach().float()
+        if is_checkpoint:
+            if count < 1:
+                raise ValueError("The checkpoint has no prompts.")
+            jacobians, metadata = jacobians / count, content | metadata
+        weight = (jacobians - torch.eye(jacobians.shape[-1], dtype=torch.float32)).numpy()
+        attrs = {"base_model_name_or_path": "", "lens_type": "jacobian", "n_prompts": count}
+        attrs |= {name: metadata[key] for name, key in _METADATA.items() if isinstance(metadata.get(key), str | int)}
+        attrs["compatibility_mode"] = bool(dict(metadata.get("processing") or {}).get("compatibility_mode"))
         return translator_dataset(weight, np.zeros_like(weight[..., 0]), [int(layer) + 1 for layer in layers], attrs)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a Jacobian lens as JacobianLens.save writes it. {_FORMAT}") from error
+        raise ValueError(
+            f"{path} is not a Jacobian lens as JacobianLens.save writes it, nor a fit checkpoint of at least one "
+            f"prompt. {_FORMAT}"
+        ) from error
 
 
 def _read_published(folder: Path) -> xr.Dataset:
@@ -127,6 +184,13 @@ def _read_published(folder: Path) -> xr.Dataset:
     if config.get("lens_type", "linear_tuned_lens") != "linear_tuned_lens":
         raise ValueError(f"{folder} holds a lens of type {config['lens_type']!r}. Use a 'linear_tuned_lens'.")
     tensors = _load_tensors(folder / "params.pt")
+    if "include_input" in config or any(
+        str(key).startswith(("input_translator.", "input_adapter.")) for key in tensors
+    ):
+        raise ValueError(
+            f"{folder} is in the format of tuned-lens 0.0.5 or earlier, which can hold layers and an unembedding of "
+            "its own, and is not read. Use a lens from tuned-lens 0.1 or later, or fit one with `entoscope fit`."
+        )
     states = sorted(int(match[1]) for key in tensors if (match := re.fullmatch(r"(\d+)\.weight", str(key))))
     try:
         weight = torch.stack([tensors[f"{state}.weight"] for state in states]).detach().float()

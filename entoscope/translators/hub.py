@@ -1,6 +1,7 @@
 """The published translators, on the Hugging Face hub."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,12 @@ from entoscope.errors import first_line
 from entoscope.files import cause_of
 
 SPACE = "AlignmentResearch/tuned-lens"
-FIT = "Fit your own with `entoscope fit corpus.txt translators/ --model MODEL`, or fit_translators."
+
+
+def how_to_fit(name: str, revision: str = "") -> str:
+    """The remedy when there are no translators."""
+    command = ["entoscope", "fit", "translators/", "--model", name, *["--revision", revision] * bool(revision)]
+    return f"Fit your own, with no text: `{shlex.join(command)}`, or fit_translators(model)."
 
 
 def is_hub_id(name: str) -> bool:
@@ -20,7 +26,7 @@ def hub_id(name: str) -> str:
     return name.removeprefix("openai-community/")
 
 
-def download(name: str) -> Path:
+def download(name: str, remedy: str) -> Path:
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils import httpx
 
@@ -31,7 +37,7 @@ def download(name: str) -> Path:
             path = held if isinstance(held, str) else hf_hub_download(**where)
         except errors.RemoteEntryNotFoundError as error:
             raise ValueError(
-                f"No translators are published for {name!r}, and no folder has that name. {FIT}"
+                f"No translators are published for {name!r}, and no folder has that name. {remedy}"
             ) from error
         except (OSError, httpx.HTTPError, errors.XetDownloadError, RuntimeError) as error:  # the last is hf_xet's
             cause = f"{first_line(error)} Try again."
@@ -39,6 +45,6 @@ def download(name: str) -> Path:
                 cause = f"the hub's cache {constants.HF_HUB_CACHE} cannot be written: {cause_of(error)} Set HF_HOME."
             raise ValueError(
                 f"No folder is named {name!r}, and translators for it could not be fetched from the space {SPACE}: "
-                f"{cause} {FIT}"
+                f"{cause} {remedy}"
             ) from error
     return Path(path).parent

@@ -12,7 +12,7 @@ from entoscope.errors import argument, summarise
 from entoscope.sites import Site
 from entoscope.store.format import require_cache, same_model
 from entoscope.translators.files import checked_dataset, read_translators
-from entoscope.translators.hub import FIT, hub_id, is_hub_id
+from entoscope.translators.hub import how_to_fit, hub_id, is_hub_id
 
 Translators = xr.Dataset | str | os.PathLike[str] | None
 
@@ -29,10 +29,13 @@ def load_translators(source: Translators, cache: xr.DataTree) -> xr.Dataset:
 
 def translators_for(source: Translators, model: Mapping[Any, Any]) -> xr.Dataset:
     """`model` holds the facts that a cache keeps about its model."""
+    remedy = how_to_fit(model["model"], _other_branch(model))
     if source is None:
-        translators = _look_up(model)
+        translators = _look_up(model, remedy)
+    elif isinstance(source, str | os.PathLike):
+        translators = read_translators(source, remedy)
     else:
-        translators = read_translators(source) if isinstance(source, str | os.PathLike) else checked_dataset(source)
+        translators = checked_dataset(source)
     sizes = translators.sizes
     least = int(translators["state"].max()) + 1
     # A Jacobian lens does not say how deep its model is, and need not cover every state.
@@ -57,22 +60,29 @@ def translators_for(source: Translators, model: Mapping[Any, Any]) -> xr.Dataset
     return translators.assign_attrs(num_hidden_layers=depth)
 
 
-def _look_up(model: Mapping[Any, Any]) -> xr.Dataset:
+def _other_branch(model: Mapping[Any, Any]) -> str:
+    """The revision that was asked for, unless it is the one that the model's name gives."""
+    return "" if (branch := model.get("branch", "")) == "main" else branch
+
+
+def _look_up(model: Mapping[Any, Any], remedy: str) -> xr.Dataset:
     name = model["tokenizer"] or model["model"]
     if not (Path(name, "params.pt").is_file() or (is_hub_id(name) and not Path(name).exists())):
-        raise ValueError(f"No translators are published for {name!r}. {FIT}")
-    translators = read_translators(name)
+        raise ValueError(f"No translators are published for {name!r}. {remedy}")
+    translators = read_translators(name, remedy)
     made_for = translators.attrs["base_model_name_or_path"] or name
     if hub_id(made_for).lower() != hub_id(model["model"]).lower():
         raise ValueError(
             f"The translators found under {name!r} were made for {made_for!r}, not {model['model']!r}. "
-            f"Name them with {argument('translators')} if that is the same model. {FIT}"
+            f"Name them with {argument('translators')} if that is the same model. {remedy}"
         )
     if not _is_their_checkpoint(translators.attrs, model):
-        which = f"revision {model['branch']!r}" if model.get("branch", "") not in ("", "main") else "other weights"
+        which = f"revision {branch!r}" if (branch := _other_branch(model)) else "other weights"
+        if not (model.get("branch") or model["revision"]):  # its name would load the wrong weights
+            remedy = f"{how_to_fit('FOLDER')} FOLDER is where these weights are saved."
         raise ValueError(
             f"The translators found under {name!r} were made for one checkpoint of it, and this run may be of another "
-            f"({which}). Name them with {argument('translators', name)} to use them all the same. {FIT}"
+            f"({which}). Name them with {argument('translators', name)} to use them all the same. {remedy}"
         )
     return translators
 

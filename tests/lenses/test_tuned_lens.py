@@ -137,3 +137,13 @@ def test_a_sum_of_sites_is_not_taken_for_its_last_term(llama, tensors, tmp_path)
         es.tuned_lens(sum(es.activations(llama, "resid.post", layer=i) for i in (0, 1, 0)), llama, tmp_path / "lens")
     with pytest.raises(ValueError, match="mixes"):
         es.translate(sum(es.to_residual(x, llama) for x in (pre, attn, mlp)), llama, tmp_path / "lens")
+
+
+@pytest.mark.parametrize(("branch", "option"), [("main", ""), ("step 8", " --revision 'step 8'")])
+def test_finding_no_translators_gives_the_command_that_fits_them(cache, tmp_path, branch, option):
+    named = cache.copy()
+    named.attrs = cache.attrs | {"model": "./my model", "tokenizer": "", "branch": branch}
+    for source in (None, tmp_path / "absent"):
+        with pytest.raises((ValueError, FileNotFoundError)) as error:
+            es.load_translators(source, named)
+        assert f"`entoscope fit translators/ --model './my model'{option}`" in str(error.value)
