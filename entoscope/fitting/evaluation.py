@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
-from einops import rearrange, repeat
+from einops import repeat
 from torch import Tensor
 
 from entoscope.errors import require_count
@@ -26,6 +26,7 @@ from entoscope.translators.lookup import Translators, translators_for
 Translation = dict[int, tuple[Tensor, Tensor]] | None  # weight and bias by state; None is the logit lens
 
 MEASURES = ("kl", "cross_entropy", "top1")
+_CLEAR_AFTER, _CLEAR_LOSS = 1000, 1.03  # tokens, and a ratio of KL
 
 
 def evaluate_lenses(
@@ -79,12 +80,22 @@ def measure(
     sequences: Iterable[np.ndarray],
     lenses: Mapping[str, Translation],
     advance: Callable[[int], object],
+    *,
+    drop_losers: bool = False,
 ) -> xr.Dataset:
+    """With `drop_losers`, a translator that is clearly behind another lens at its state is read no more, and is NaN."""
+    read = list(lenses.values())
     readout, totals = checked_readout(model), np.zeros((len(MEASURES), len(lenses), model.n_layers))
     tokens = predicted = 0
     for batch in residual_states(model, sequences):
-        totals += _sums(batch, readout, list(lenses.values()))
-        tokens, predicted = tokens + len(batch.final), predicted + int((batch.following >= 0).sum())
+        totals += _sums(batch, readout, read)
+        tokens, predicted = tokens + len(batch.final), predicted + len(batch.final) - len(batch.sequences)
+        if drop_losers and tokens >= _CLEAR_AFTER:
+            behind = totals[0] > _CLEAR_LOSS * np.fmin.reduce(totals[0])
+            read = [
+                None if lens is None else {state: lens[state] for state in lens if not lost[state]}
+                for lens, lost in zip(read, behind, strict=True)
+            ]
         advance(len(batch.final))
     if not tokens:
         raise ValueError("There is no text to evaluate on. Give some.")
@@ -99,13 +110,21 @@ def _sums(batch: States, readout: Readout, lenses: list[Translation]) -> np.ndar
     vectors = torch.cat([_translate(state, i, lens) for lens in lenses for i, state in enumerate(batch.states)])
     copies = len(lenses) * len(batch.states)
     rows = repeat(torch.arange(len(batch.final), device=vectors.device), "row -> (copy row)", copy=copies)
-    targets = rearrange(batch.following[rows], "row -> row 1")
-    read = reduce_vocabulary(vectors, readout, Query(1, targets, reference=Reference(readout, batch.final, rows)))
+    read = reduce_vocabulary(vectors, readout, Query(1, reference=Reference(readout, batch.final, rows)))
     best = reduce_vocabulary(batch.final, readout, Query(1))["token"][rows]
-    surprise = torch.where(targets >= 0, -read["target_log_probability"], 0.0)
+    # The best token's logit and probability give the next token's, with no pass that ranks it.
+    following = batch.following()
+    logit = torch.cat([_own_logits(part, following.clamp(min=0), readout) for part in vectors.split(len(following))])
+    surprise = torch.where(following[rows] >= 0, read["logit"][:, 0] - logit - read["probability"][:, 0].log(), 0.0)
     agrees = torch.where(read["token"] >= 0, (read["token"] == best).float(), torch.nan)
-    values = torch.stack([read["kl"], surprise[:, 0], agrees[:, 0]]).cpu().double()
+    values = torch.stack([read["kl"], surprise, agrees[:, 0]]).cpu().double()
     return values.unflatten(1, (len(lenses), len(batch.states), -1)).sum(-1).numpy()
+
+
+def _own_logits(vectors: Tensor, tokens: Tensor, readout: Readout) -> Tensor:
+    """The logit of each row's own token."""
+    parts = zip(vectors.split(256), tokens.split(256), strict=True)
+    return torch.cat([readout.bind(rows)(columns).diagonal() for rows, columns in parts])
 
 
 def _translate(vectors: Tensor, state: int, lens: Translation) -> Tensor:

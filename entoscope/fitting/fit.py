@@ -1,7 +1,8 @@
-"""Fitting a tuned lens: least squares, then a short refinement. docs/translators.md has the method."""
+"""Fitting translators. A tuned lens is least squares, then a short refinement; docs/translators.md has the method."""
 
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from entoscope.errors import argument, require_count
 from entoscope.fitting.evaluation import checked_readout, measure
-from entoscope.fitting.states import model_windows, residual_states
+from entoscope.fitting.jacobian import DEFAULT_TOKENS, fit_jacobian
+from entoscope.fitting.sampling import sample, sampled_states
+from entoscope.fitting.states import Replay, States, model_windows, residual_states
 from entoscope.kernels.devices import Device, plain_arithmetic, to_tensor
 from entoscope.kernels.readout import Readout
 from entoscope.kernels.refinement import Refiner
@@ -23,18 +26,27 @@ from entoscope.text.encoder import Encoder
 from entoscope.text.prompts import with_bos
 from entoscope.translators.files import translator_dataset
 
+_TUNED_TOKENS, _REFINE = 160_000, 0.3
 _SAMPLED_FROM = 8  # times max_tokens
 _MOST_HELD_OUT = 3072
 
 
+class _Text(NamedTuple):
+    training: Iterable[States]
+    held_out: list[np.ndarray]
+    tokens: int  # in `training`
+    refined: int  # how many of its first tokens the refinement goes over
+
+
 def fit_translators(
     model: Any,
-    texts: Any,
+    texts: Any = None,
     *,
-    max_tokens: int = 160_000,
-    seed: int = 0,
+    method: Literal["tuned", "jacobian"] = "tuned",
+    max_tokens: int | None = None,
+    seed: int | None = None,
     window: int = 128,
-    refine: float = 0.3,
+    refine: float | None = None,
     tokenizer: Any = None,
     device: Device = None,
     progress: bool | None = None,
@@ -44,34 +56,72 @@ def fit_translators(
     Args:
         model: Anything that `record` takes.
         texts: Anything that `record` takes as prompts; a text file is running text. Strings are joined and
-            cut into windows, half of which get a BOS. Token ids are taken as given.
-        max_tokens: How many tokens to use, held-out ones included. They are drawn from the first eight times as many.
-        seed: Decides the draw.
+            cut into windows, half of which get a BOS. Token ids are taken as given. None samples text from the model.
+        method: A tuned lens, or a Jacobian lens, which takes the sequences in order and holds none out.
+        max_tokens: How many tokens to use. A tuned lens takes 160,000 by default, held-out ones included, and draws
+            them from the first eight times as many. A Jacobian lens takes far fewer.
+        seed: Decides the draw, or the sampled text; 0 by default.
         window: The tokens in a window.
-        refine: The fraction of the tokens that the refinement goes over again; 0 leaves least squares alone.
+        refine: The fraction of the tokens that a tuned lens's refinement goes over again; 0.3 by default, and 0
+            leaves least squares alone.
         tokenizer, device, progress: As in `record`.
 
     Returns:
-        `weight` and `bias`, with the held-out `kl`, `cross_entropy` and `top1` of the logit and tuned lenses.
+        `weight` and `bias`. A tuned lens has the held-out `kl`, `cross_entropy` and `top1` of it and the logit lens.
     """
-    max_tokens, seed = require_count("max_tokens", max_tokens), require_count("seed", seed, 0, 2**63 - 1)
+    if method not in ("tuned", "jacobian"):
+        raise ValueError(f"{argument('method', method)} is not known. Give 'tuned' or 'jacobian'.")
+    if method == "jacobian" and refine is not None:
+        raise ValueError(f"{argument('refine', refine)} is for a tuned lens, not a Jacobian lens. Leave it out.")
+    if method == "jacobian" and seed is not None and texts is not None:
+        raise ValueError(
+            f"{argument('seed', seed)} decides nothing, since a Jacobian lens takes the text in order. Leave it out."
+        )
+    max_tokens = None if max_tokens is None else require_count("max_tokens", max_tokens)
+    seed, window = require_count("seed", 0 if seed is None else seed, 0, 2**63 - 1), require_count("window", window, 2)
+    refine = _REFINE if refine is None else refine
     if not (isinstance(refine, int | float) and 0 <= refine <= 1):
         raise ValueError(f"refine={refine!r} is out of range. Give a fraction from 0 to 1.")
     live = as_model(model, device)
-    training, held_out = _draw(live, texts, live.encoder(tokenizer), window, max_tokens, seed)
-    again = training[: round(refine * len(training))]
-    readout, sizes = checked_readout(live), [sum(map(len, part)) for part in (training, again, held_out)]
+    encoder, window = live.encoder(tokenizer), min(window, live.context)
+    if method == "jacobian":
+        return _fit_jacobian(live, texts, encoder, window, max_tokens, seed, progress)
+    max_tokens = max_tokens or _TUNED_TOKENS
+    if texts is None:
+        return _fit_tuned(live, _sampled(live, encoder, window, max_tokens, refine, seed), seed, progress)
+    return _fit_tuned(live, _drawn(live, texts, encoder, window, max_tokens, refine, seed), seed, progress)
+
+
+def _fit_jacobian(
+    model: Model, texts: Any, encoder: Encoder | None, window: int, most: int | None, seed: int, progress: bool | None
+) -> xr.Dataset:
+    most = most or DEFAULT_TOKENS
+    if texts is None:
+        model.verify()
+        sequences = [ids for ids, _ in sample(model, encoder, most, window, seed, states=False)]
+    else:
+        given = model_windows(model, texts, encoder, window, most)
+        sequences = [_bos_if_odd(index, ids, is_text, encoder) for index, (ids, is_text) in enumerate(given)]
+    if not sequences:
+        raise ValueError("There is no text to fit on. Give some, or leave it out to sample it from the model.")
+    return fit_jacobian(model, sequences, progress)
+
+
+def _fit_tuned(live: Model, text: _Text, seed: int, progress: bool | None) -> xr.Dataset:
+    readout, held_out, again = checked_readout(live), text.held_out, Replay(live)
+    sizes = text.tokens, text.refined, sum(map(len, held_out))
 
     with plain_arithmetic(), progress_bar(progress, "Fitting", sum(sizes), " tokens") as bar:
-        maps, whiteners = _least_squares(live, training, readout, bar.update)
+        maps, whiteners = _least_squares(live, text, again, readout, bar.update)
         candidates = {"least squares": maps}
-        if again:
+        if again.tokens:
+            bar.total += again.tokens - text.refined  # it is whole batches
             refiner = Refiner(
                 maps, whiteners, readout, to_tensor(live.readout_numbers()[0]["unembedding"], live.device), seed
             )
             done = 0
-            for batch in residual_states(live, again):
-                refiner.step(batch.states, batch.final, left=1 - done / sizes[1])
+            for batch in again.drain():
+                refiner.step(batch.states, batch.final, left=1 - done / again.tokens)
                 done += len(batch.final)
                 bar.update(len(batch.final))
             candidates["refined"] = refiner.maps
@@ -79,7 +129,7 @@ def fit_translators(
         lenses = {
             name: {i: (m[:, :-1] - identity, m[:, -1]) for i, m in enumerate(ms)} for name, ms in candidates.items()
         }
-        scores = measure(live, held_out, {"logit": None, **lenses}, bar.update)
+        scores = measure(live, held_out, {"logit": None, **lenses}, bar.update, drop_losers=True)
 
     best = scores["kl"].fillna(np.inf).idxmin("lens")
     weight, bias = (np.zeros((live.n_layers, *shape), np.float32) for shape in (identity.shape, identity.shape[:1]))
@@ -102,38 +152,61 @@ def fit_translators(
     return translator_dataset(weight, bias, np.arange(live.n_layers), attrs).assign(report.data_vars)
 
 
-def _draw(
-    model: Model, texts: Any, encoder: Encoder | None, window: int, max_tokens: int, seed: int
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Sequences to train on and to hold out, in random order."""
-    needed = max(16 * (model.d_model + 1), 1024)
+def _drawn(
+    model: Model, texts: Any, encoder: Encoder | None, window: int, max_tokens: int, refine: float, seed: int
+) -> _Text:
+    """Sequences of `texts`, in random order."""
     pool = list(model_windows(model, texts, encoder, window, _SAMPLED_FROM * max_tokens))
     drawn: list[np.ndarray] = []
     total = 0
     for index in np.random.default_rng(seed).permutation(len(pool)):
         ids, is_text = pool[index]
-        if is_text and len(drawn) % 2 and encoder and encoder.has_bos:
-            ids = np.array(with_bos(ids.tolist(), encoder.bos)[: len(ids)])
-        drawn.append(ids[: max_tokens - total])
+        drawn.append(_bos_if_odd(len(drawn), ids, is_text, encoder)[: max_tokens - total])
         if (total := total + len(drawn[-1])) == max_tokens:
             break
-    if total < needed or len(drawn) < 2:
+    held = _held_out(model, [len(ids) for ids in drawn], max_tokens)
+    training = drawn[held:]
+    again = round(refine * len(training))
+    batches = itertools.chain(residual_states(model, training[:again]), residual_states(model, training[again:]))
+    return _Text(batches, drawn[:held], sum(map(len, training)), sum(map(len, training[:again])))
+
+
+def _sampled(model: Model, encoder: Encoder | None, window: int, max_tokens: int, refine: float, seed: int) -> _Text:
+    """The model's own text. Most of it is sampled only as the fit asks for it."""
+    held = _held_out(model, [min(window, left) for left in range(max_tokens, 0, -window)], max_tokens)
+    checked_readout(model)
+    sequences = sample(model, encoder, max_tokens, window, seed, states=True)
+    held_out, tokens = [ids for ids, _ in itertools.islice(sequences, held)], max_tokens - held * window
+    return _Text(sampled_states(model, sequences, window), held_out, tokens, round(refine * tokens))
+
+
+def _bos_if_odd(index: int, ids: np.ndarray, is_text: bool, encoder: Encoder | None) -> np.ndarray:
+    if is_text and index % 2 and encoder and encoder.has_bos:
+        return np.array(with_bos(ids.tolist(), encoder.bos)[: len(ids)], ids.dtype)
+    return ids
+
+
+def _held_out(model: Model, lengths: list[int], max_tokens: int) -> int:
+    """How many of the first sequences to hold out."""
+    needed, total = max(16 * (model.d_model + 1), 1024), sum(lengths)
+    if total < needed or len(lengths) < 2:
         remedy = f"Raise {argument('max_tokens', max_tokens)}." if total == max_tokens else "Give more text."
         raise ValueError(
             f"There are {total:,} tokens to fit on, and {model.name!r} needs at least {needed:,} (about "
             f"{needed * 4 // 1000 + 1} kB of English), in two sequences or more. {remedy}"
         )
-    enough = np.searchsorted(np.cumsum([len(ids) for ids in drawn]), min(_MOST_HELD_OUT, total // 10))
-    held = min(int(enough) + 1, len(drawn) - 1)
-    return drawn[held:], drawn[:held]
+    enough = np.searchsorted(np.cumsum(lengths), min(_MOST_HELD_OUT, total // 10))
+    return min(int(enough) + 1, len(lengths) - 1)
 
 
 def _least_squares(
-    model: Model, sequences: list[np.ndarray], readout: Readout, advance: Callable[[int], object]
+    model: Model, text: _Text, again: Replay, readout: Readout, advance: Callable[[int], object]
 ) -> tuple[Float[Tensor, "state d_out d_in"], Float[Tensor, "state d_in d_in"]]:
     """Regress the normalised final state, at the final state's usual size, on each state."""
     sums, usual = LeastSquares(model.n_layers, model.d_model, model.device), None
-    for batch in residual_states(model, sequences):
+    for batch in text.training:
+        if again.tokens < text.refined:
+            again.add(batch)
         target = batch.final
         if readout.norm:
             inverse_scale = readout.norm.inverse_scale(target)

@@ -104,6 +104,16 @@ class Steps:
         self._cache, self._done = DynamicCache(config=model.config) if cached else None, 0
         self._first: Tensor | None = None
 
+    def reserve(self, positions: int) -> None:
+        """Before the first step, set room aside for sequences this long. Other kinds of layer keep their own ways."""
+        from transformers.cache_utils import DynamicLayer
+
+        from entoscope.model.reserved import ReservedLayer
+
+        if self._cache is not None:
+            layers = self._cache.layers
+            layers[:] = [ReservedLayer(positions) if type(layer) is DynamicLayer else layer for layer in layers]
+
     def resumed(self, states: Float[Tensor, "row 1 d_model"], cache: Any) -> "Steps":
         """Take the first step from a pass that has been run."""
         self._first, self._cache, self._done = states[:, 0], cache, cache.get_seq_length()
