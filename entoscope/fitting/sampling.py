@@ -41,11 +41,12 @@ def sample(
     count = math.ceil(tokens / window)
     fitting = int(sized_for(model.device, _MOST_BYTES) / (10 * window * model.n_layers * model.d_model))
     rows = 1 if model.hooks else min(max(fitting, _FEWEST_ROWS), _MOST_ROWS)
+    rooms: dict[int, list[Tensor]] = {}
     for group in np.array_split(np.arange(count), math.ceil(count / rows)):
         keeps_start = (group % 2 == 1) | (bos is None)
         # Past the switch, a whole pass gives every position other states than the steps did.
         watched = keeps_start & states & (not 0 < model.rotary_switch < window)
-        ids, seen = _grow(model, bos, window, watched, generator)
+        ids, seen = _grow(model, bos, window, watched, generator, rooms)
         for row, index in enumerate(group):
             length, start = min(window, tokens - index * window), int(not keeps_start[row])
             yield Sampled(ids[row, start : start + length], seen.pop(0)[:, :length] if watched[row] else None)
@@ -70,7 +71,12 @@ def _bos(model: Model, encoder: Encoder | None) -> int | None:
 
 @plain_arithmetic()
 def _grow(
-    model: Model, bos: int | None, window: int, watched: np.ndarray, generator: torch.Generator
+    model: Model,
+    bos: int | None,
+    window: int,
+    watched: np.ndarray,
+    generator: torch.Generator,
+    rooms: dict[int, list[Tensor]],
 ) -> tuple[Int[np.ndarray, "row window+1"], list[Float[Tensor, "state window d_model"]]]:
     """A start and `window` more tokens for each row, and the states of those that are `watched`."""
     ids, chosen = np.empty((len(watched), window + 1), np.int32), torch.from_numpy(np.flatnonzero(watched))
@@ -85,7 +91,7 @@ def _grow(
 
     cached = not (model.hooks or 0 < model.rotary_switch < window) and can_cache(model)
     steps, readout = Steps(model, list(map(tap, range(model.n_layers))), cached=cached), model.readout()
-    steps.reserve(window)
+    steps.reserve(window, rooms)
     ends = [token for token in model.end_tokens if token != bos]
     for position in range(window):
         final = to_tensor(steps(list(ids[:, : position + 1])), model.device)

@@ -104,15 +104,21 @@ class Steps:
         self._cache, self._done = DynamicCache(config=model.config) if cached else None, 0
         self._first: Tensor | None = None
 
-    def reserve(self, positions: int) -> None:
-        """Before the first step, set room aside for sequences this long. Other kinds of layer keep their own ways."""
+    def reserve(self, positions: int, rooms: dict[int, list[Tensor]]) -> None:
+        """Before the first step, set room aside for sequences this long. Other kinds of layer keep their own ways.
+
+        `rooms` holds it by layer, for a later batch to use again: fresh memory is slow to touch.
+        """
         from transformers.cache_utils import DynamicLayer
 
         from entoscope.model.reserved import ReservedLayer
 
         if self._cache is not None:
             layers = self._cache.layers
-            layers[:] = [ReservedLayer(positions) if type(layer) is DynamicLayer else layer for layer in layers]
+            layers[:] = [
+                ReservedLayer(positions, rooms.setdefault(i, [])) if type(layer) is DynamicLayer else layer
+                for i, layer in enumerate(layers)
+            ]
 
     def resumed(self, states: Float[Tensor, "row 1 d_model"], cache: Any) -> "Steps":
         """Take the first step from a pass that has been run."""
