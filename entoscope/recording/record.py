@@ -121,11 +121,16 @@ def record(
     inputs, edits = run.inputs, run.edits
     kept = [selection(live, site, own, len(inputs), layer=layer, position=position) for site, own in asked.items()]
     tails = None if answers is None else answer_ids(live, run, answers)
+    room = generate if tails is None else np.array(list(map(len, tails)))
     if edits or any(each is not None for each in given.values()):
         live.verify()
-        room = generate if tails is None else np.array(list(map(len, tails)))
         edits = [*edits, *read_edits(live, run, given, room=room)[0]]
     objective = None if gradients_of is None else read_objective(live, run, gradients_of)
+    if objective and tails and (live.hooks or 0 < live.rotary_switch < max(run.lengths + room)):
+        raise ValueError(
+            "With your own hooks, or a long-context rotary embedding, an answer can change the activations of its "
+            f"prompt, and the gradients are taken without it. Record {live.name!r} with answers or with gradients_of."
+        )
     for each in kept if objective else ():
         live.verify_writes(each.site, each.layers)
 

@@ -167,3 +167,10 @@ def test_what_has_no_estimate_is_refused(runs):
         es.gradients(clean, "attn.z")
     with pytest.raises(ValueError, match="trust_labels"):
         es.logit_lens(es.gradients(corrupt, "attn.z"), corrupt)
+
+
+def test_answers_under_hooks_are_refused():
+    model = tiny.fresh()
+    model.transformer.h[0].mlp.register_forward_hook(lambda module, inputs, output: output - output[:, -1:])
+    with pytest.raises(ValueError, match="answers or with gradients_of"):
+        es.record(model, PROMPTS, answers=5, gradients_of=MEASURE)
