@@ -4,9 +4,10 @@ Each has a basis of its own, and xarray keeps the labels of `a` on `a += b`. So 
 number is masked, or is what a cache recorded at those labels, or is a plain mean of what it recorded.
 """
 
+import functools
 import math
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
@@ -70,20 +71,24 @@ def require_own_values(x: xr.DataArray, sources: Sequence[xr.DataTree], site: Si
         for name, axis in names.items()
         if name in coords and coords[name].dtype.kind in "iu"
     }
-    recordings = [Recorded(source, site) for source in sources]
+    recording = functools.cache(lambda i: Recorded(sources[i], site))  # the first is nearly always enough
     variable = x.variable
-    for box in _boxes(variable.sizes, labels, max((each.width for each in recordings), default=1)):
-        block = variable.isel(box)
-        here = {
-            axis: label.isel(box, missing_dims="ignore").set_dims(block.dims).values for axis, label in labels.items()
-        }
-        values = block.values
-        if (doubtful := _doubtful(values, here, recordings)) is not None:
+    arrays = {axis: label.set_dims(x.dims).values for axis, label in labels.items()}
+    for box in _boxes(variable.sizes, labels, recording(0).width if sources else 1):
+        here = {axis: _within(array, box) for axis, array in arrays.items()}
+        values = variable.isel(box).values
+        if (doubtful := _doubtful(values, here, map(recording, range(len(sources))))) is not None:
             first = np.unravel_index(doubtful.argmax(), values.shape)
             unit = ", ".join(
                 f"{axis} {np.broadcast_to(here[axis], values.shape)[first]}" for axis in ("layer", site.axes[0])
             )
             raise ValueError(_refusal(site, unit, has_source=bool(sources)))
+
+
+def _within(label: np.ndarray, box: Mapping[Hashable, slice]) -> np.ndarray:
+    return label[
+        *(span if size > 1 else slice(None) for size, span in zip(label.shape, box.values(), strict=True)), ...
+    ]
 
 
 def _boxes(
@@ -92,11 +97,12 @@ def _boxes(
     """Blocks of one layer each. Both they and the recorded rows that they reach are small."""
     row_dims = {dim for axis in ("prompt", "position") if axis in labels for dim in labels[axis].dims}
     order = sorted(sizes, key=lambda dim: (dim not in labels["layer"].dims, dim in labels["neuron"].dims))
+    layers = labels["layer"].set_dims(tuple(sizes)).values
     pending = [{dim: slice(0, size) for dim, size in sizes.items()}]
     while pending:
         box = pending.pop()
         lengths = {dim: span.stop - span.start for dim, span in box.items()}
-        cuts = [dim for dim in labels["layer"].dims if np.ptp(labels["layer"].isel(box, missing_dims="ignore").values)]
+        cuts = list(labels["layer"].dims) if np.ptp(_within(layers, box)) else []
         cuts += [
             dim
             for dim in order
@@ -112,7 +118,7 @@ def _boxes(
 
 
 def _doubtful(
-    values: np.ndarray, labels: Mapping[str, np.ndarray], recordings: Sequence[Recorded]
+    values: np.ndarray, labels: Mapping[str, np.ndarray], recordings: Iterable[Recorded]
 ) -> np.ndarray | None:
     """Where `values` cannot be shown to be their units' own; None if nowhere."""
     doubtful = None

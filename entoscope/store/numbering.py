@@ -3,9 +3,11 @@
 Each such axis gets the coordinate 0, 1, 2, ..., which takes no memory, is never stored, and is sliced with the rest.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -19,7 +21,13 @@ _SIZE = "whole_size"
 def numbered(node: xr.Dataset) -> xr.Dataset:
     axes = READOUT_AXES if "unembedding" in node else TOKEN_AXES + UNIT_AXES
     sizes = {dim: node.sizes[dim] for dim in axes if dim in node.sizes and dim not in node.coords}
-    return node.assign_coords({dim: xr.Variable(dim, pd.RangeIndex(n), {_SIZE: n}) for dim, n in sizes.items()})
+    return node.assign_coords(_numbers(tuple(sizes.items()))) if sizes else node
+
+
+@functools.lru_cache(maxsize=64)
+def _numbers(sizes: tuple[tuple[str, int], ...]) -> xr.Coordinates:
+    """With no index, which a tree would spend longer on than a short recording takes."""
+    return xr.Coordinates({dim: xr.Variable(dim, pd.RangeIndex(n), {_SIZE: n}) for dim, n in sizes}, indexes={})
 
 
 def numbered_tree(nodes: dict[str, xr.Dataset]) -> xr.DataTree:
@@ -31,10 +39,16 @@ def numbered_axes(node: Any) -> list[str]:
 
 
 def require_whole(node: Any, axes: Collection[str] = TOKEN_AXES + UNIT_AXES + READOUT_AXES) -> None:
-    for dim in numbered_axes(node):
-        numbers = node.variables[dim]
-        if dim in axes and not (numbers.ndim and numbers.to_index().equals(pd.RangeIndex(numbers.attrs[_SIZE]))):
+    for dim, numbers in node.variables.items():
+        size = numbers.attrs.get(_SIZE) if dim in axes else None
+        if size is not None and not (numbers.shape == (size,) and _rises(numbers)):
             raise sliced(dim)
+
+
+def _rises(numbers: xr.Variable) -> bool:
+    if numbers.size > 2**16:  # slower to set up, but it builds no array
+        return numbers.to_index().equals(pd.RangeIndex(numbers.size))
+    return bool((numbers.values == np.arange(numbers.size)).all())
 
 
 def sliced(*dims: str) -> ValueError:
