@@ -238,6 +238,7 @@ def test_patch_estimates_by_gradient(run, folder, tmp_path):
     found = pd.read_csv(tmp_path / "a.csv").effect
     np.testing.assert_allclose(found, expected.transpose(..., "layer", "position").values.ravel(), atol=1e-4)
     assert status == 0 and "first-order estimates" in out
+    assert set(pd.read_csv(tmp_path / "a.csv").method) == {"gradient"}
     assert run(*asked, "--method", "guess")[0] == 2
 
 

@@ -79,6 +79,8 @@ def _selected(
     prompts, kept = selectors.resolve("prompt", prompt, len(tokens.lengths)), layout.position_attrs(source, node)
     position = selectors.kept_position(kept) if position is None else position
     chosen = select_rows(source, tokens, np.atleast_1d(prompts), position, packed=packed)
+    if kind == "gradients" and source.attrs["generate"]:
+        selectors.require_from_start(chosen.coords["position"].values)
     coords, along = chosen.coords, [dim for dim in chosen.positions.dims if dim != "prompt"]
     rows = chosen.recorded(tokens, kept, pairs=row.space is None).reshape(1 if packed else prompts.size, -1)
 

@@ -204,3 +204,12 @@ def mark_coords(position: Position) -> dict[str, np.ndarray]:
     if isinstance(position, Mapping):
         return {"mark": np.array(list(position), dtype=object)}
     return {"mark": position["mark"].values} if isinstance(position, xr.DataArray) and "mark" in position.dims else {}
+
+
+def require_from_start(positions: Any) -> None:
+    """For the gradients of a generated run."""
+    if (np.asarray(positions) < 0).any():
+        raise ValueError(
+            f"With generate=, position {np.min(positions)} counts from the last generated token, where a gradient is "
+            "zero: the metric is measured in the prompt. Count from the start, or record without generate=."
+        )

@@ -25,7 +25,7 @@ def fit(
     method: Annotated[Literal["tuned", "jacobian"], Option(help="Which lens to fit.")] = "tuned",
     column: Column = None,
     max_tokens: Annotated[
-        int | None, Option(help="How many tokens to use. A tuned lens takes 160,000, and a Jacobian lens far fewer.")
+        int | None, Option(help="How many tokens to use. A tuned lens takes 160,000, and a Jacobian lens 256.")
     ] = None,
     window: Annotated[int, Option(help="The tokens in a window.")] = 128,
     seed: Annotated[int | None, Option(help="Decides which windows are drawn or sampled.  [default: 0]")] = None,

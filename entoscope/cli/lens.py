@@ -65,7 +65,9 @@ def lens(
     require_count("top_k", top_k)
     method = lens.lower().replace("-", "_").removesuffix("_lens") + "_lens"
     if method not in ("logit_lens", "tuned_lens", "parameter_lens"):
-        raise ValueError(f"--lens {lens!r} is unknown. Use logit, tuned or parameter.")
+        raise ValueError(
+            f"--lens {lens!r} is unknown. Use logit, parameter, or tuned, which also takes a Jacobian lens."
+        )
     reads_weights = method == "parameter_lens"
     site = site or ("mlp.post" if reads_weights else "resid.post")
     require_readable(find_site(site), method)

@@ -68,7 +68,7 @@ def _show(result: Any, clean: float, cut: list[str], html: Path | None, csv: Pat
     if html:  # a figure names its scalar coordinates
         es.save_html(es.plot_effects(result.assign_coords({k: round(v, 2) for k, v in values.items()})), html)
     if csv:
-        write_text(csv, csv_text(effects_table(result).assign(**values, metric=metric)))
+        write_text(csv, csv_text(effects_table(result).assign(**values, metric=metric, method=result.attrs["method"])))
     for (name, value), tokens in zip(values.items(), cut, strict=True):
         print(f"{name + ':':<8} {metric.replace('_', ' ')} {value:6.2f}  {printable(tokens)}")
     print()

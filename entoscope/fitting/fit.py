@@ -190,7 +190,7 @@ def _held_out(model: Model, lengths: list[int], max_tokens: int) -> int:
     """How many of the first sequences to hold out."""
     needed, total = max(16 * (model.d_model + 1), 1024), sum(lengths)
     if total < needed or len(lengths) < 2:
-        remedy = f"Raise {argument('max_tokens', max_tokens)}." if total == max_tokens else "Give more text."
+        remedy = f"Raise {argument('max_tokens')} above {max_tokens}." if total == max_tokens else "Give more text."
         raise ValueError(
             f"There are {total:,} tokens to fit on, and {model.name!r} needs at least {needed:,} (about "
             f"{needed * 4 // 1000 + 1} kB of English), in two sequences or more. {remedy}"

@@ -55,6 +55,7 @@ def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
         most = int(counts.max(initial=0))
         facts.insert(0, f"mean of {'up to ' * bool((counts[counts > 0] < most).any())}{most} prompt{'s' * (most != 1)}")
         values = _averaged(values)
+    facts += ["first-order estimates"] * (result.attrs.get("method") == "gradient")
     grid = arrange(values.to_dataset(name="effect"), values.notnull(), x, y)
     chosen = [name for name in grid.data.coords if name not in (*_OF_PROMPTS, "site", "model", "model_name", "run")]
     subtitle = ", ".join([*model_of(grid.data, result.attrs), *describe(grid.data, ["site", *chosen]), *facts])

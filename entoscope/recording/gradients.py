@@ -13,6 +13,7 @@ from entoscope.interventions.branches import Branch, branches, require_slope
 from entoscope.interventions.edits import Edit
 from entoscope.interventions.metrics import read_metric
 from entoscope.interventions.runs import Run
+from entoscope.interventions.targets import Target
 from entoscope.model.checks import Place
 from entoscope.model.interface import Model
 from entoscope.model.taps import Batch
@@ -45,14 +46,20 @@ class Objective(NamedTuple):
         return totals
 
 
+def _shown(target: Target) -> str:
+    return repr(target.texts[0]) if len(set(target.texts)) == 1 else f"each prompt's own ({target.texts[0]!r}, ...)"
+
+
 def read_objective(model: Model, run: Run, given: Any) -> Objective:
     if not isinstance(given, Mapping) or set(given) - set(_KEYS):
         raise ValueError(
             f"gradients_of={repr(given)[:80]} is not understood. Give a dict with any of: {', '.join(_KEYS)}."
         )
     require_slope(given.get("metric"))
+    if given.get("target") is None:
+        raise ValueError("gradients_of has no 'target', so there is nothing to measure. Give one.")
     metric = read_metric(model, run, given.get("target"), given.get("versus"), given.get("metric"))
     found = branches(model, run, metric, given.get("measure_at", -1))
     parts = [part for each in metric.targets.values() for part in (each.ids, str(each.ids.shape))]
     mark = digest(metric.name, np.ascontiguousarray(found[0].ends), *parts)
-    return Objective(found, f"{metric.name} of {' − '.join(metric.targets)}", mark)
+    return Objective(found, f"{metric.name} of {' − '.join(map(_shown, metric.targets.values()))}", mark)

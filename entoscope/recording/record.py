@@ -133,6 +133,8 @@ def record(
         )
     for each in kept if objective else ():
         live.verify_writes(each.site, each.layers)
+        if generate and each.positions:
+            selectors.require_from_start(selectors.kept_position(each.positions))
 
     if location:
         recipe = recipe_of(live, run, kept, edits, tails, dtype, generate, final_state)

@@ -17,7 +17,7 @@ from entoscope.translators.hub import download, how_to_fit, is_hub_id
 
 WEIGHT_DIMS, BIAS_DIMS = ("state", "d_out", "d_model"), ("state", "d_out")
 
-_FORMAT = "Give a folder with config.json and params.pt, as save_translators writes it."
+_FORMAT = "Give a folder with config.json and params.pt, or a Jacobian lens's file, as save_translators writes them."
 _FIT = how_to_fit("MODEL")
 # What a Jacobian lens file's metadata calls each attribute.
 _METADATA = {
@@ -47,8 +47,9 @@ def save_translators(translators: xr.Dataset, folder: str | os.PathLike[str]) ->
 
     A Jacobian lens is written as one file of that name, which TransformerLens loads, unless a folder is there already.
     """
+    is_folder = str(folder).endswith(("/", os.sep)) or Path(folder).is_dir()
     translators, folder = checked_dataset(translators), Path(folder)
-    if translators.attrs.get("lens_type") == "jacobian" and not folder.is_dir():
+    if translators.attrs.get("lens_type") == "jacobian" and not is_folder:
         return _save_jacobians(translators, folder)
     require_translator_folder(folder)
     attrs, states = translators.attrs, translators["state"].values.tolist()

@@ -174,3 +174,13 @@ def test_answers_under_hooks_are_refused():
     model.transformer.h[0].mlp.register_forward_hook(lambda module, inputs, output: output - output[:, -1:])
     with pytest.raises(ValueError, match="answers or with gradients_of"):
         es.record(model, PROMPTS, answers=5, gradients_of=MEASURE)
+
+
+def test_the_end_of_a_generated_run_is_not_taken_for_the_measured_position():
+    cache = es.record(tiny.shared(), PROMPTS, generate=2, gradients_of=MEASURE)
+    plain = es.record(tiny.shared(), PROMPTS, gradients_of=MEASURE)
+    assert_close(*(es.gradients(each, "resid.post", prompt=1, position=2) for each in (cache, plain)))
+    with pytest.raises(ValueError, match="position -1 counts from the last generated token"):
+        es.gradients(cache, "resid.post", position=-1)
+    with pytest.raises(ValueError, match="position -1 counts from the last generated token"):
+        es.record(tiny.shared(), PROMPTS, generate=2, position=-1, gradients_of=MEASURE)
