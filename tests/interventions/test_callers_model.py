@@ -90,7 +90,7 @@ def test_the_callers_model_is_as_it_was_after_a_pass_is_cut_short(as_bridge, mon
                 raise error("in mid-pass")
 
             with monkeypatch.context() as patch, pytest.raises(error, match="in mid-pass"):
-                patch.setattr(Editor, "_write", fail)
+                patch.setattr(Editor, "write", fail)
                 call()
             assert state_of(model) == before
         assert_close(call(), expected, 0)
