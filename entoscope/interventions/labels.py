@@ -41,7 +41,7 @@ def layers_of(x: xr.DataArray, model: Model) -> list[int]:
     site = site_of(x)
     if not site.layered:
         return [0]
-    return list(range(model.n_layers)) if is_all(x, "layer") else np.unique(x["layer"].values).tolist()
+    return model.layers_with(site) if is_all(x, "layer") else np.unique(x["layer"].values).tolist()
 
 
 def checked(x: Any, kind: str, model: Model, run: Run, reach: np.ndarray) -> xr.DataArray:

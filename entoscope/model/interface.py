@@ -164,6 +164,17 @@ class Model(HasTokenizer):
             return False
         return True
 
+    def layers_with(self, site: Site) -> list[int]:
+        """In a hybrid, only some have it. If none has, it is all, so that to ask for them gives the reason."""
+
+        def find() -> list[int]:
+            needed = [SITES[name] for name in dict.fromkeys((site.name, *site.weights_needed))]
+            layers = range(self.n_layers)
+            having = [i for i in layers if not any(checks.missing_reason(self._runner, each, i) for each in needed)]
+            return having or list(layers)
+
+        return list(self.once(("layers", site.name), find))
+
     def require(self, site: Site, layers: Sequence[int]) -> None:
         """Refuse a site that this architecture lacks. Runs nothing."""
         for name in dict.fromkeys((site.name, *site.weights_needed)):
@@ -190,7 +201,11 @@ class Model(HasTokenizer):
                 final = checks.probe(self._runner, batch, ())[1] if final is None else final
                 checks.require_causal(self.name, found.probe_state[0], final[0])
             found.is_causal, found.verdicts = True, found.verdicts | verdicts
-        self._require_sound({place: found.verdicts[place] for place in places})
+        asked = {site.name for site in sites}
+        self._require_sound({place: found.verdicts[place] for place in places if place[0] in asked})
+        for site in sites:
+            through = {place: found.verdicts[place] for place in places if place[0] == site.through}
+            self._require_sound(through, f", and {site.name!r} is read through it")
         weighted = [place for place in places if SITES[place[0]].weight]
         if weighted and prompt is not None and self._runner.twins is not None and self._runner.user_code.hooks:
             # A hook on a `transformers` module may come between a weight and its site.

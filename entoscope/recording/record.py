@@ -28,7 +28,15 @@ from entoscope.recording.capture import Capture, Recorder, plan_captures
 from entoscope.recording.gradients import read_objective
 from entoscope.recording.recipe import hook_mark, recipe_of
 from entoscope.recording.replay import require_same_behaviour
-from entoscope.recording.selection import Kept, Sites, asked_sites, kept_tokens, selection, shared_positions
+from entoscope.recording.selection import (
+    Kept,
+    Sites,
+    asked_sites,
+    chosen_layers,
+    kept_tokens,
+    selection,
+    shared_positions,
+)
 from entoscope.recording.streaming import stream
 from entoscope.sites import SITES
 from entoscope.store.location import Location, Store
@@ -69,7 +77,7 @@ def record(
             which stands for its prompts with its edits. None records weights alone.
         sites: By default `resid.post`, or with no prompts every site that names a weight. A dict gives each its own
             selection, such as `{"resid.post": {}, "mlp.post": {"layer": 9, "neuron": [7]}}`.
-        layer: Keep only these layers, of the weights too.
+        layer: Keep only these layers, of the weights too. By default, all that have the site.
         position: Keep only these positions.
         answers: Text or token ids to record after each prompt. They do not count towards its length.
         gradients_of: `patch`'s `target`, `versus`, `metric` and `measure_at`, as a dict. Each site's gradient of that
@@ -114,8 +122,9 @@ def record(
     live = as_model(model, device)
     if not asked:
         live.verify()
-        layers = np.unique(selectors.resolve("layer", layer, live.n_layers)).tolist()
-        asked = {site: {} for site in SITES.values() if site.weight and live.has(site, layers)}
+        asked = {
+            site: {} for site in SITES.values() if site.weight and live.has(site, chosen_layers(live, site, layer))
+        }
     encoder = live.encoder(tokenizer)
     run = run_of(live, prompts, encoder, prepend_bos, truncate)
     inputs, edits = run.inputs, run.edits

@@ -45,10 +45,16 @@ def asked_sites(sites: Sites, *, has_prompts: bool) -> dict[Site, Mapping[str, A
     return asked
 
 
+def chosen_layers(model: Model, site: Site, layer: selectors.Selector) -> list[int]:
+    if layer is None:
+        return model.layers_with(site)
+    return np.unique(selectors.resolve("layer", layer, model.n_layers)).tolist()
+
+
 def selection(model: Model, site: Site, own: Mapping[str, Any], n_prompts: int, **shared: Any) -> Kept:
     """`own` selectors take the place of the `shared` ones."""
     chosen = shared | dict(own)
-    layers = np.unique(selectors.resolve("layer", chosen["layer"], model.n_layers)).tolist()
+    layers = chosen_layers(model, site, chosen["layer"])
     model.require(site, layers)
     sizes = dict(zip(site.axes, model.site_shape(site, layers), strict=False)) if own.keys() & site.axes else {}
     units = {axis: np.unique(selectors.resolve(axis, chosen.get(axis), size)) for axis, size in sizes.items()}

@@ -77,7 +77,7 @@ def test_a_store_reads_as_memory_does(family, tmp_path):
 
 
 def test_the_manuals_table_of_architectures_is_true():
-    page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text(encoding="utf-8").partition("\n## ")[0]
     header, _, *rows = [line.strip("|").split("|") for line in re.findall(r"^\|.*", page, re.M)]
     sites = [re.findall(r"`(.*?)`", cell) for cell in header[1:]]
     sites[0] = [site for site in es.SITES if not any(site in others for others in sites[1:])]
