@@ -176,3 +176,11 @@ def test_the_fit_with_no_float64(like_a_mac):
     test_the_fit_and_its_evaluation()
     with pytest.raises(ValueError, match="has no float64.*float32"):
         es.record(tiny.fresh().double(), [1, 2], device="cuda")
+
+
+def test_a_shared_start_and_a_selection_for_each_site():
+    start, sites = tiny.prompts(40)[0], {"resid.post": {}, "mlp.post": {"neuron": [3, 1], "position": -1}}
+    prompts = [start + end for end in tiny.prompts(3, 1, 6, 2, 2)]
+    caches = [es.record(tiny.shared("Llama"), prompts, sites, device=device) for device in ("cpu", "cuda")]
+    for site in sites:
+        assert_close(*(es.activations(cache, site) for cache in caches), 1e-3)

@@ -184,3 +184,14 @@ def test_the_end_of_a_generated_run_is_not_taken_for_the_measured_position():
         es.gradients(cache, "resid.post", position=-1)
     with pytest.raises(ValueError, match="position -1 counts from the last generated token"):
         es.record(tiny.shared(), PROMPTS, generate=2, position=-1, gradients_of=MEASURE)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="autograd needs a real CUDA device")
+def test_on_a_gpu():
+    model, measure = tiny.shared("Llama"), {"target": 5, "versus": 6}
+    caches = [es.record(model, PROMPTS, "attn.z", gradients_of=measure, device=device) for device in ("cpu", "cuda")]
+    assert_close(*(es.gradients(cache, "attn.z") for cache in caches), 1e-3)
+    sweep = {"replace": es.place(0, "attn.z"), "over": ["layer", "head", "position"], "method": "gradient"}
+    assert_close(
+        *(es.patch(model, PROMPTS, device=device, **sweep, **measure).effect for device in ("cpu", "cuda")), 1e-3
+    )

@@ -70,7 +70,7 @@ def test_the_command_follows_a_target_through_a_generated_answer(tmp_path, capsy
     last = es.logit_lens(es.activations(cache, "resid.post", layer=-1, position=-1), cache, targets=" cat")
     out = capsys.readouterr().out
     assert all(text in out for text in ("2 :", "+3 ", "+4 ", "Target ␣cat"))
-    assert out.rstrip().endswith(f"#{last.target_rank.item():.0f}")
+    assert out.rstrip().endswith(f"#{last.target_rank.item() + 1:.0f}")
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import entoscope as es
 from entoscope.model import forms, identity
-from entoscope.recording import record
+from entoscope.recording import recipe
 from entoscope.store import writer
 from entoscope.store.location import root_checksum
 from tests import tiny
@@ -129,8 +129,8 @@ def half_written(model, store, monkeypatch):
 
 def upgrade(monkeypatch, rename):
     """Newer libraries, under which settings may have other names."""
-    newer, identify = record.library_versions() | {"transformers_version": "99"}, identity.identify
-    monkeypatch.setattr(record, "library_versions", lambda: newer)
+    newer, identify = recipe.library_versions() | {"transformers_version": "99"}, identity.identify
+    monkeypatch.setattr(recipe, "library_versions", lambda: newer)
 
     def renamed(bridge):
         found = identify(bridge)
