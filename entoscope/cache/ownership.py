@@ -86,9 +86,8 @@ def require_own_values(x: xr.DataArray, sources: Sequence[xr.DataTree], site: Si
 
 
 def _within(label: np.ndarray, box: Mapping[Hashable, slice]) -> np.ndarray:
-    return label[
-        *(span if size > 1 else slice(None) for size, span in zip(label.shape, box.values(), strict=True)), ...
-    ]
+    spans = zip(label.shape, box.values(), strict=True)
+    return np.asarray(label[tuple(span if size > 1 else slice(None) for size, span in spans)])
 
 
 def _boxes(
