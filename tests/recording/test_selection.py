@@ -1,5 +1,7 @@
 """Answers, a selection for each site, named positions, packed rows, shared starts, and stopping early."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -187,3 +189,19 @@ def test_without_the_final_state_later_blocks_do_not_run(site):
     assert_close(es.activations(short, site), es.activations(es.record(bridge, PROMPTS, site, layer=1, add=edit), site))
     with pytest.raises(ValueError, match="final_state=False"):
         es.logit_lens(es.activations(es.record(bridge, PROMPTS, final_state=False), "resid.post"), short, measures="kl")
+
+
+@pytest.mark.parametrize("tokenizer", [tiny.tokenizer, sentencepiece])
+def test_a_chats_answer_is_scored_and_measured_against_another_model(tokenizer):
+    tokenizer, models = copy.deepcopy(tokenizer()), (tiny.shared(), tiny.shared("Llama"))
+    tokenizer.chat_template = "<s>{{ messages[0].content }}:"
+    chat = [{"role": "user", "content": "the cat"}]
+    cache, other = (es.record(model, [chat], answers=" the cats", tokenizer=tokenizer) for model in models)
+    prompt, ids = (tokenizer(text).input_ids for text in ("<s>the cat:", "<s>the cat: the cats"))
+    ours, theirs = (model(torch.tensor([ids])).logits[0].log_softmax(-1) for model in models)
+    x = es.activations(cache, "resid.post", prompt=0, layer=-1)
+    result = es.logit_lens(x, cache, targets=es.answer_tokens(cache), measures=["kl", "top1"], reference=other)
+    expected = ours[range(len(prompt) - 1, len(ids) - 1), ids[len(prompt) :]]
+    assert_close(result.target_log_probability.dropna("position"), expected)
+    assert_close(result.kl, (theirs.exp() * (theirs - ours)).sum(1))
+    assert_close(result.top1, (ours.argmax(1) == theirs.argmax(1)).float())
