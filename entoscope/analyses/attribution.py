@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 import xarray as xr
 from einops import rearrange, reduce
 from torch import Tensor
@@ -17,7 +16,7 @@ from entoscope.cache.views import read_rows
 from entoscope.kernels.attribution import dot, neuron_shares, through_norm
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.norms import build_norm
-from entoscope.kernels.readout import MASKED
+from entoscope.kernels.readout import mean_token
 from entoscope.lenses.targets import Targets, in_prompt_order, row_tokens
 from entoscope.memory import require_memory
 from entoscope.sites import SITES, Site
@@ -64,7 +63,7 @@ def attribute(
     if not len(wanted):
         raise ValueError("No row has a target: each is -1, or lies past its prompt's end. Choose another position.")
 
-    mean = mean_token(cache) if centre and versus is None else None
+    mean = mean_token(layout.readout_arrays(cache)) if centre and versus is None else None
     results: dict[str, np.ndarray] = {}
     for start in range(0, len(wanted), _ROWS):
         part = wanted[start : start + _ROWS]
@@ -119,19 +118,6 @@ def _token_for_each(given: Targets, cells: xr.DataArray, cache: xr.DataTree, nam
         one = np.ndim(np.asarray(given)) == 0
         given = xr.DataArray(np.array(items * cells.sizes["prompt"] if one else items, dtype=object), dims="prompt")
     return row_tokens(given, cells, cache, name).set_dims(cells.sizes)
-
-
-@plain_arithmetic()
-def mean_token(cache: xr.DataTree) -> dict[str, Tensor]:
-    """The unembedding and bias that give the mean logit of the tokens that are not masked."""
-    arrays = layout.readout_arrays(cache)
-    bias, table = to_tensor(arrays["unembedding_bias"]), arrays["unembedding"]
-    counted = bias > MASKED
-    total = torch.zeros(table.shape[1], dtype=torch.float64)
-    for start in range(0, len(table), _ROWS):  # the table may be in half precision, or on a device
-        part, kept = to_tensor(table[start : start + _ROWS]), counted[start : start + _ROWS]
-        total += reduce(part if kept.all() else part[kept], "token d_model -> d_model", "sum")
-    return {"unembedding": (total / counted.sum()).float(), "unembedding_bias": bias[counted].mean()}
 
 
 @plain_arithmetic()

@@ -8,10 +8,10 @@ import torch
 import xarray as xr
 from einops import rearrange
 
-from entoscope.analyses.attribution import mean_token
 from entoscope.cache import layout
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.norms import build_norm
+from entoscope.kernels.readout import mean_token
 from entoscope.lenses.targets import token_list
 from entoscope.store.reading import plain
 from entoscope.text.labels import Token
@@ -30,7 +30,7 @@ def token_directions(
     cache = plain(cache)
     ids, texts = token_list(tokens, cache, "tokens")
     arrays, settings = layout.readout_arrays(cache), cache["readout"].attrs
-    directions = (to_tensor(arrays["unembedding"][ids]) - mean_token(cache)["unembedding"]) * settings["logit_scale"]
+    directions = (to_tensor(arrays["unembedding"][ids]) - mean_token(arrays)["unembedding"]) * settings["logit_scale"]
     if norm := build_norm(arrays, settings):
         directions = norm.centred(directions * norm.gain)
     coords: dict[str, Any] = {"target": texts}

@@ -89,7 +89,7 @@ def _grow(
 
         return Tap(BLOCK_INPUT, layer, keep)
 
-    cached = not (model.hooks or 0 < model.rotary_switch < window) and can_cache(model)
+    cached = not model.needs_whole_passes(window) and can_cache(model)
     steps, readout = Steps(model, list(map(tap, range(model.n_layers))), cached=cached), model.readout()
     steps.reserve(window, rooms)
     ends = [token for token in model.end_tokens if token != bos]

@@ -1,5 +1,6 @@
 """Running the cells of a few prompts: from where each first differs from the baseline, or else by whole passes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from entoscope.interventions.editor import Editor
 from entoscope.interventions.edits import Cells, Edit
-from entoscope.model.batching import batches, most_tokens_for
+from entoscope.model.batching import batches, most_resumed_rows, most_tokens_for
 from entoscope.model.checks import Place
 from entoscope.model.interface import Model
 from entoscope.model.resuming import Baseline
@@ -18,7 +19,6 @@ from entoscope.sites import SITES
 States = Float[Tensor, "row kept d_model"]  # the final states of each row's last few positions
 
 _PASS_COST = 48  # a pass reads every weight once, which takes as long as this many tokens do
-_KEYS_PER_TOKEN = 8  # a pass copies a layer's keys, up to this many times its tokens
 
 
 def some(cells: Cells, chosen: np.ndarray) -> Cells:
@@ -60,12 +60,11 @@ class Resumed:
         yield np.flatnonzero(widths == 0), None
         changed, widths = np.flatnonzero(widths), widths.clip(min=count)
         changed = changed[np.lexsort((-widths[changed], blocks[changed]))]
+        tokens = most_tokens_for(self._model)
+        most = min(batch_size or tokens, most_resumed_rows(self._model, self.length))
         while len(changed):
             block, width = int(blocks[changed[0]]), int(widths[changed[0]])
-            tokens = most_tokens_for(self._model)
-            near = changed[
-                : max(min(batch_size or tokens, tokens // width, _KEYS_PER_TOKEN * tokens // self.length), 1)
-            ]
+            near = changed[: max(min(most, tokens // width), 1)]
             chosen = near[: self._worth_joining(blocks[near], widths[near])]
             taps = self.taps(rows[chosen], some(cells, chosen))
             yield chosen, self.baseline.resume(rows[chosen], block, width, taps, count)[0]
@@ -75,7 +74,7 @@ class Resumed:
         """How many of these rows to run as the first does, since a pass of their own would cost more."""
         edges = [*(np.flatnonzero(np.diff(blocks) | np.diff(widths)) + 1).tolist(), len(blocks)]
         depths = self._model.n_layers - blocks
-        for start, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        for start, stop in itertools.pairwise(edges):
             alone = (_PASS_COST + (stop - start) * widths[start]) * depths[start]
             if widths[start] > widths[0] or (stop - start) * widths[0] * depths[0] > alone:
                 return start

@@ -16,6 +16,7 @@ from entoscope.interventions.targets import Target, read_target
 from entoscope.kernels.devices import to_tensor
 from entoscope.kernels.norms import build_norm
 from entoscope.kernels.product import tracked_linear
+from entoscope.kernels.readout import mean_token
 from entoscope.model.interface import Model
 
 METRICS = ("logit", "log_probability", "probability", "kl")
@@ -70,7 +71,8 @@ class Scorer:
         if is_difference:
             return (self._logits(x, ids[0]) - self._logits(x, ids[1])).flatten()
         if self.name == "logit" and not self._cap:
-            row, bias = self._model.once("mean token", self._mean_token)
+            mean = self._model.once("mean token", lambda: mean_token(self._model.readout_numbers()[0]))
+            row, bias = (mean[name].to(x.device) for name in ("unembedding", "unembedding_bias"))
             return self._logits(x, ids[0]).flatten() - (x[:, 0] @ row.clone() + bias) * self._scale
         logits = self._capped(tracked_linear(x, self._table, self._bias))
         if self.name == "logit":
@@ -102,11 +104,6 @@ class Scorer:
     def _capped(self, raw: Tensor) -> Tensor:
         raw = raw if self._scale == 1.0 else raw * self._scale
         return self._cap * torch.tanh(raw / self._cap) if self._cap else raw
-
-    def _mean_token(self) -> tuple[Tensor, Tensor]:
-        return torch.stack([part.float().sum(0) for part in self._table.split(4096)]).sum(0) / len(
-            self._table
-        ), self._bias.mean()
 
 
 def _on(table: Any, device: torch.device) -> Tensor:

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from einops import rearrange
+from einops import rearrange, reduce
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from entoscope.kernels.devices import to_tensor
+from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.norms import Norm, build_norm
 from entoscope.kernels.product import Columns, Matrix, Product, linear, prepare_matrix
 
 MASKED = -1e30  # a bias this low stands for -inf
+_TOKENS_AT_ONCE = 2048
 
 
 class Readout(NamedTuple):
@@ -63,6 +64,18 @@ def build_readout(arrays: Mapping[str, Any], settings: Mapping[Any, Any], device
         settings["logit_scale"],
         settings["soft_cap"] or None,
     )
+
+
+@plain_arithmetic()
+def mean_token(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The unembedding and bias that give the mean logit of the tokens that are not masked."""
+    bias, table = to_tensor(arrays["unembedding_bias"]), arrays["unembedding"]
+    counted = bias > MASKED
+    total = torch.zeros(table.shape[1], dtype=torch.float64)
+    for start in range(0, len(table), _TOKENS_AT_ONCE):  # the table may be in half precision, or on a device
+        part, kept = to_tensor(table[start : start + _TOKENS_AT_ONCE]), counted[start : start + _TOKENS_AT_ONCE]
+        total += reduce(part if kept.all() else part[kept], "token d_model -> d_model", "sum")
+    return {"unembedding": (total / counted.sum()).float(), "unembedding_bias": bias[counted].mean()}
 
 
 _on_device: dict[tuple[int, torch.device], Matrix] = {}

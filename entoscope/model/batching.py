@@ -11,12 +11,18 @@ from entoscope.kernels.devices import sized_for
 from entoscope.model.interface import Model
 
 _MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
+_KEYS_PER_TOKEN = 8  # that a pass may copy in a layer
 _MOST_PADDING = 0.1  # of a row, in a batch that is already a quarter full
 
 
 def most_tokens_for(model: Model) -> int:
     """In one pass."""
     return sized_for(model.device, _MOST_TOKENS)
+
+
+def most_resumed_rows(model: Model, length: int) -> int:
+    """In a pass that goes on from kept keys, which it copies for each row of this length."""
+    return max(_KEYS_PER_TOKEN * most_tokens_for(model) // length, 1)
 
 
 def batches(model: Model, lengths: np.ndarray, batch_size: int | None, most_tokens: int = 0) -> Iterator[list[int]]:

@@ -89,6 +89,10 @@ class Model(HasTokenizer):
         rotary = getattr(self.config, "rope_parameters", None) or {}
         return rotary.get("original_max_position_embeddings", 0) if rotary.get("rope_type") == "longrope" else 0
 
+    def needs_whole_passes(self, length: int) -> bool:
+        """Whether a pass over part of a sequence this long could differ from that part of a whole pass."""
+        return bool(self.hooks) or 0 < self.rotary_switch < length
+
     def own_tokenizer(self) -> Any:
         given = self._bridge.tokenizer
         return self.once("tokenizer", self._found.find_tokenizer) if given is None else given

@@ -31,7 +31,6 @@ class Baseline:
         keep = [Tap(BLOCK_OUTPUT, layer, lambda x, _: self._streams.append(x)) for layer in range(model.n_layers)]
         self.final = model.run(batch, [*keep, *taps], past_key_values=cache, attention_mask=self._mask, **options)
         self._memories = [(layer.keys.contiguous(), layer.values.contiguous()) for layer in cache.layers]
-        self.bytes_per_token = sum(x.nbytes for pair in self._memories for x in pair) // batch.tokens.numel()
 
     def end(self, rows: np.ndarray, width: int) -> Batch:
         """The last `width` columns of these rows, which may repeat."""
@@ -99,11 +98,7 @@ def can_share(model: Model, length: int) -> bool:
         except Exception:  # a model with another kind of cache can fail in any way
             return False
 
-    return _may_skip(model, length) and model.once("shares", agrees)
-
-
-def _may_skip(model: Model, length: int) -> bool:
-    return not (model.hooks or 0 < model.rotary_switch < length)
+    return not model.needs_whole_passes(length) and model.once("shares", agrees)
 
 
 _SEEING_THE_MLP = {site for site in SITES.values() if site.sublayer == "mlp"} | {SITES["resid.mid"]}
@@ -154,7 +149,7 @@ def _resumed_layer() -> Any:
 
 def can_resume(model: Model, length: int) -> bool:
     """Whether resumed passes give what whole ones do, on sequences of up to this length."""
-    return _may_skip(model, length) and model.once("resumes", lambda: _agrees(model))
+    return not model.needs_whole_passes(length) and model.once("resumes", lambda: _agrees(model))
 
 
 def _agrees(model: Model) -> bool:

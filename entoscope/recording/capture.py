@@ -14,7 +14,7 @@ from entoscope.cache.layout import Tokens, activation_dims
 from entoscope.errors import argument
 from entoscope.interventions.editor import Editor
 from entoscope.interventions.edits import Edit
-from entoscope.model.batching import batches, most_tokens_for
+from entoscope.model.batching import batches, most_resumed_rows, most_tokens_for
 from entoscope.model.checks import Place
 from entoscope.model.generation import Seen
 from entoscope.model.interface import Model
@@ -24,8 +24,6 @@ from entoscope.recording.gradients import Objective
 from entoscope.recording.selection import Kept, kept_tokens, shared_positions
 from entoscope.recording.sharing import shared_starts
 from entoscope.sites import BLOCK_INPUT, BLOCK_OUTPUT, Site
-
-_KEYS_PER_TOKEN = 8  # a pass after a shared start copies a layer's keys, up to this many times its tokens
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,7 +138,7 @@ class Recorder:
             start = Batch.of([of_prompt(group[0])[:shared]])
             for_all = Batch(start.tokens, group, np.broadcast_to(start.positions, (len(group), shared)))
             prefix = Prefix(model, of_prompt(group[0])[:shared], taps(for_all), **options)
-            most = max(_KEYS_PER_TOKEN * most_tokens_for(model) // lengths[group].max(), 1)
+            most = most_resumed_rows(model, lengths[group].max())
             for chosen in batches(model, lengths[group] - shared, self._batch_size):
                 for prompts in np.array_split(group[chosen], math.ceil(len(chosen) / most)):
                     rest = prefix.rest(list(map(of_prompt, prompts)), prompts)

@@ -135,7 +135,7 @@ def record(
         live.verify()
         edits = [*edits, *read_edits(live, run, given, room=room)[0]]
     objective = None if gradients_of is None else read_objective(live, run, gradients_of)
-    if objective and tails and (live.hooks or 0 < live.rotary_switch < max(run.lengths + room)):
+    if objective and tails and live.needs_whole_passes(max(run.lengths + room)):
         raise ValueError(
             "With your own hooks, or a long-context rotary embedding, an answer can change the activations of its "
             f"prompt, and the gradients are taken without it. Record {live.name!r} with answers or with gradients_of."
