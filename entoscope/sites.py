@@ -1,9 +1,12 @@
-"""The 18 places in a transformer that can be recorded, and how each lens treats them."""
+"""The places in a transformer that can be recorded, and how each lens treats them."""
 
+import functools
 from typing import Literal, NamedTuple
 
 # What a model must be like to have a site.
-Trait = Literal["sequential", "summed", "wide embedding", "neurons", "gated"]
+Trait = Literal["sequential", "summed", "wide embedding", "neurons", "gated", "encoder", "experts"]
+Kind = Literal["decoder", "encoder-decoder", "masked"]
+Sublayer = Literal["attn", "cross", "mlp"]
 
 
 class Identity(NamedTuple):
@@ -28,7 +31,7 @@ class Site(NamedTuple):
 
     name: str
     title: str  # its member of ModelLayerLocation
-    sublayer: Literal["attn", "mlp"] | None = None
+    sublayer: Sublayer | None = None
     axes: tuple[str, ...] = ("neuron",)  # after prompt, layer and position
     space: Literal["stream", "write", "match"] | None = "stream"
     weight: str | None = None  # the block's matrix that the parameter lens reads
@@ -51,6 +54,14 @@ class Site(NamedTuple):
         return list(dict.fromkeys(name for name in (self.weight and self.name, self.through) if name))
 
     @property
+    def is_pattern(self) -> bool:
+        return "key_position" in self.axes
+
+    def keys(self, kind: Kind) -> Literal["earlier", "all", "source"]:
+        """Which tokens a query of this pattern attends to: those up to itself, its whole prompt, or the encoder's."""
+        return "source" if self.sublayer == "cross" else "all" if kind == "masked" else "earlier"
+
+    @property
     def writes(self) -> bool:
         """Whether its weight is its sublayer's output matrix."""
         return self.through == self.name
@@ -68,6 +79,7 @@ class Site(NamedTuple):
 
 
 _HEADS = ("head", "neuron")
+_PATTERN = ("head", "key_position")
 _QKV = ("attn.q", "attn.k", "attn.v")
 _BLOCK_END = ("resid.post", 0)
 _STREAM = Identity("sum", ("resid.pre", "attn.out", "mlp.out"), ("resid.post",))
@@ -76,7 +88,7 @@ _MIDDLE = Identity("sum", ("resid.pre", "attn.out"), ("resid.mid",))
 
 def _weighted(name: str, title: str, weight: str, through: str, space: Literal["write", "match"] = "write") -> Site:
     """A row for heads or neurons."""
-    sublayer: Literal["attn", "mlp"] = "attn" if name.startswith("attn") else "mlp"
+    sublayer: Sublayer = "attn" if name.startswith("attn") else "mlp"
     reads = Identity("reads", (f"{sublayer}.in",), (name,))
     writes = Identity("writes", (name,), (f"{sublayer}.out_pre_norm", f"{sublayer}.out"))
     return Site(
@@ -121,11 +133,21 @@ SITES = {
         _weighted("attn.q", "ATTENTION_Q", "W_Q", "attn.k", "match")._replace(partners=_QKV),
         _weighted("attn.k", "ATTENTION_K", "W_K", "attn.q", "match")._replace(shared_heads=True, partners=_QKV),
         _weighted("attn.v", "ATTENTION_V", "W_V", "attn.z")._replace(shared_heads=True, partners=_QKV),
-        Site("attn.pattern", "ATTENTION_PATTERN", "attn", ("head", "key_position"), None, partners=("attn.v",)),
+        Site("attn.pattern", "ATTENTION_PATTERN", "attn", _PATTERN, None, partners=("attn.v",)),
         _weighted("attn.z", "ATTENTION_Z", "W_O", "attn.z"),
         Site("attn.out_pre_norm", "ATTENTION_OUT_PRE_NORM", "attn", scaled=True),
         Site("attn.out", "ATTENTION_OUT", "attn", tuned="component", identity=_STREAM, needs=("summed",)),
+        Site("cross.pattern", "CROSS_PATTERN", "cross", _PATTERN, None, needs=("encoder",)),
+        _weighted("attn.z", "CROSS_Z", "W_O", "attn.z")._replace(
+            name="cross.z",
+            sublayer="cross",
+            through="cross.z",
+            identity=Identity("writes", ("cross.z",), ("cross.out", "cross.out")),
+            needs=("encoder",),
+        ),
+        Site("cross.out", "CROSS_OUT", "cross", tuned="component", identity=_STREAM, needs=("encoder",)),
         Site("mlp.in", "MLP_IN", "mlp"),
+        Site("mlp.router", "MLP_ROUTER", "mlp", ("expert",), None, needs=("experts",)),
         _weighted("mlp.pre", "MLP_PRE", "W_gate", "mlp.post")._replace(partners=("mlp.pre_linear",)),
         _weighted("mlp.pre_linear", "MLP_PRE_LINEAR", "W_in", "mlp.post")._replace(
             needs=("neurons", "gated"), partners=("mlp.pre",)
@@ -138,6 +160,19 @@ SITES = {
 # The site through which each sublayer writes; and the stream, as it enters and leaves a block.
 WRITERS = {site.sublayer: site for site in SITES.values() if site.writes}
 BLOCK_INPUT, BLOCK_OUTPUT = SITES["resid.pre"], SITES["resid.post"]
+
+
+@functools.cache
+def sites_of(kind: Kind, *, is_summed: bool) -> dict[str, Site]:
+    """The table with the sums that hold in such a model: cross-attention is a term, and a normed stream is no sum."""
+
+    def fitted(site: Site) -> Site:
+        if site.identity is None or site.identity.kind != "sum":
+            return site
+        inputs = site.identity.inputs + ("cross.out",) * (kind == "encoder-decoder")
+        return site._replace(identity=site.identity._replace(inputs=inputs) if is_summed else None)
+
+    return {name: fitted(site) for name, site in SITES.items()}
 
 
 def find_site(name: str) -> Site:
@@ -154,10 +189,15 @@ def require_readable(site: Site, lens: str) -> None:
         if site.weight is None:
             named = ", ".join(name for name, row in SITES.items() if row.weight)
             raise ValueError(f"Site {site.name!r} names no weight vector. Use one of: {named}.")
-    elif site.space is None:
+    elif site.is_pattern:
         raise ValueError(
             f"Site {site.name!r} holds attention probabilities, which cannot be read out onto the vocabulary. "
-            "Read 'attn.z' for what a head writes."
+            f"Read {WRITERS[site.sublayer].name!r} for what a head writes."
+        )
+    elif site.space is None:
+        raise ValueError(
+            f"Site {site.name!r} holds the weights of experts, which cannot be read out onto the vocabulary. "
+            "Read 'mlp.out' for what they write, or draw it with plot_experts."
         )
     elif lens == "tuned_lens" and site.tuned is None:
         cause = (

@@ -7,7 +7,7 @@ import transformers
 import entoscope as es
 from tests import tiny
 
-GPT2_SITES = [site for site in es.SITES if site != "mlp.pre_linear"]
+GPT2_SITES = [site for site in tiny.USUAL_SITES if site != "mlp.pre_linear"]
 TEXTS = ["the cat is at", "a", "the cat and the great"]
 
 

@@ -6,6 +6,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from entoscope import SITES
+
+# Those that a gated decoder with no experts has.
+USUAL_SITES = [site for site in SITES if not site.startswith("cross.") and site != "mlp.router"]
 VOCAB, WIDTH, LAYERS, HEADS, NEURONS, CONTEXT = 300, 32, 3, 4, 40, 64
 
 _SIZES = {"hidden_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS}
@@ -59,11 +63,11 @@ VARIANTS = {
 OPT_350M = ("opt", _OPT | {"word_embed_proj_dim": 16, "do_layer_norm_before": False})
 
 
-def build(model_type, settings, seed=0):
+def build(model_type, settings, seed=0, auto=transformers.AutoModelForCausalLM):
     ids = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1}
     config = transformers.AutoConfig.for_model(model_type, **ids | settings)
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = auto.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:

@@ -207,9 +207,7 @@ def _ordered(site: Site, x: Any, width: int, name: str = "") -> xr.DataArray:
     name = name or f"Site {site.name!r}"
     if isinstance(x, xr.DataArray) and "d_model" in x.dims:
         x = x.rename(d_model="neuron")
-    dims = (
-        ["layer"] * site.layered + ["prompt", "position"] + list(site.axes[::-1] if site.space is None else site.axes)
-    )
+    dims = ["layer"] * site.layered + ["prompt", "position"] + list(site.axes[::-1] if site.is_pattern else site.axes)
     x = _with_dims(x, name, dims)
     if site.space == "stream" and x.sizes["neuron"] != width:
         raise ValueError(
@@ -253,7 +251,7 @@ def _real_tokens(arrays: list[xr.DataArray], tokens: Any, vocab: int) -> tuple[n
 
 
 def _activation_node(site: Site, x: xr.DataArray, real: np.ndarray) -> xr.Dataset:
-    if site.space is None:
+    if site.is_pattern:
         real = real[:, :, None] & real[:, None, :] & np.tri(real.shape[1], dtype=bool)
         if x.shape[1:4] != real.shape or np.nan_to_num(np.triu(x.transpose(..., "position", "key_position"), 1)).any():
             raise ValueError(

@@ -14,7 +14,7 @@ import xarray as xr
 from entoscope.cache.selectors import locate
 from entoscope.cache.tensors import tensor_variable, tensors_of
 from entoscope.errors import argument
-from entoscope.sites import SITES, Site
+from entoscope.sites import SITES, Kind, Site
 from entoscope.store.numbering import TOKEN_AXES, UNIT_AXES, require_whole, sliced
 from entoscope.text.labels import Vocabulary, vocabulary_from_json
 
@@ -26,11 +26,18 @@ _READOUT_DIMS = {
     "unembedding_bias": ("vocab",),
     "norm_gain": ("d_model",),
     "norm_bias": ("d_model",),
+    "head_weight": ("head_output", "d_model"),
+    "head_bias": ("d_model",),
+    "head_norm_gain": ("d_model",),
+    "head_norm_bias": ("d_model",),
 }
 
 
 class Tokens:
-    """The token ids of all prompts, end to end with whatever follows each, and which of them have rows."""
+    """The token ids of all prompts, end to end with whatever follows each, and which of them have rows.
+
+    Those of an encoder-decoder are its decoder's, and `source` holds the ids and lengths that its encoder read.
+    """
 
     def __init__(
         self,
@@ -39,9 +46,12 @@ class Tokens:
         kept: np.ndarray,
         generated: np.ndarray,
         answer: np.ndarray | None = None,
+        *,
+        kind: Kind = "decoder",
+        source: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
         self.ids, self.lengths, self.kept = ids, lengths.astype(np.int64), kept
-        self.generated, self.answer = generated, answer
+        self.generated, self.answer, self.kind, self._source = generated, answer, kind, source
         self.starts = np.concatenate([[0], np.cumsum(self.lengths)])
 
     @classmethod
@@ -51,10 +61,10 @@ class Tokens:
             raise ValueError("This cache holds weights alone, and no prompts. Record it again with prompts.")
         for node in cache.subtree:
             require_whole(node, TOKEN_AXES)
-        names = [
-            name for name in ("token", "length", "kept", "generated", "answer") if name in cache["tokens"].variables
-        ]
-        tokens = cls(*(array(cache["tokens"], name) for name in names))
+        node = cache.children["tokens"]
+        names = [name for name in ("token", "length", "kept", "generated", "answer") if name in node.variables]
+        source = (array(node, "source"), array(node, "source_length")) if "source" in node.variables else None
+        tokens = cls(*(array(node, name) for name in names), kind=kind_of(cache), source=source)
         tokens._require_sizes(cache)
         return tokens if site is None else tokens._of_node(cache["activations"].children[site])
 
@@ -62,22 +72,41 @@ class Tokens:
         return self.keeping(array(node, "kept")) if "kept" in node.variables else self
 
     def keeping(self, kept: np.ndarray) -> "Tokens":
-        return Tokens(self.ids, self.lengths, kept, self.generated, self.answer)
+        return Tokens(self.ids, self.lengths, kept, self.generated, self.answer, kind=self.kind, source=self._source)
+
+    @functools.cached_property
+    def sources(self) -> list[np.ndarray] | None:
+        return self._source and np.split(self._source[0], np.cumsum(self._source[1])[:-1])
+
+    def keys_of(self, pattern: Site) -> "Tokens":
+        """The tokens that it attends to."""
+        if self._source is None or pattern.keys(self.kind) != "source":
+            return self
+        nowhere = np.zeros(len(self._source[0]), bool)
+        return Tokens(*self._source, nowhere, nowhere)
 
     def _require_sizes(self, cache: xr.DataTree) -> None:
         """For axes that are not numbered, as in a store that plain xarray opened."""
         if self.lengths.ndim != 1 or self.ids.shape != (self.starts[-1],):
             raise sliced("prompt_index", "token_index")
+        if self._source and self._source[0].shape != (self._source[1].sum(),):
+            raise sliced("source_index")
         for node in cache.subtree:
             for name in {"activation", "final", "initial"} & node.variables.keys():
                 sizes, own = node.variables[name].sizes, self._of_node(node)
-                dim = "pair" if node.name in SITES and SITES[node.name].space is None else "row"
-                if sizes.get(dim) != (own.offsets(True)[-1] if dim == "pair" else np.count_nonzero(own.kept)):
+                site = SITES.get(str(node.name))
+                dim = "pair" if site and site.is_pattern else "row"
+                if sizes.get(dim) != (own.offsets(site)[-1] if dim == "pair" else np.count_nonzero(own.kept)):
                     raise sliced(dim)
 
     def node(self) -> xr.Dataset:
         per_token = {"token": self.ids, "kept": self.kept, "generated": self.generated, "answer": self.answer}
         variables = {name: ("token_index", values) for name, values in per_token.items() if values is not None}
+        if self._source:
+            variables |= {
+                "source": ("source_index", self._source[0]),
+                "source_length": ("prompt_index", self._source[1]),
+            }
         return xr.Dataset(variables | {"length": ("prompt_index", self.lengths)})  # so that `cache.sel(prompt=)` fails
 
     @functools.cached_property
@@ -105,16 +134,24 @@ class Tokens:
         """The place in `ids` of each position of each prompt; -1 where the position is -1."""
         return np.where(positions < 0, -1, self.starts[prompts] + positions)
 
-    def offsets(self, pairs: bool = False) -> np.ndarray:
-        """Where each token's rows start, then their total. With `pairs`, a token has a row for each key it sees."""
-        counts = self.kept.astype(np.int64)
-        if pairs:
-            counts *= np.arange(len(counts)) - np.repeat(self.starts[:-1], self.lengths) + 1
-        return np.concatenate([[0], np.cumsum(counts)])
+    def key_counts(self, pattern: Site) -> np.ndarray:
+        """How many keys each token has."""
+        if pattern.keys(self.kind) == "earlier":
+            return np.arange(len(self.ids)) - np.repeat(self.starts[:-1], self.lengths) + 1
+        return np.repeat(self.keys_of(pattern).lengths, self.lengths)
+
+    def offsets(self, site: Site | None = None) -> np.ndarray:
+        """Where each token's rows start, then their total. In a pattern, a token has a row for each of its keys."""
+        counts = self.kept * self.key_counts(site) if site and site.is_pattern else self.kept
+        return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def kind_of(cache: xr.DataTree) -> Kind:
+    return cache.attrs.get("kind", "decoder")
 
 
 def activation_dims(site: Site) -> tuple[str, ...]:
-    return ("layer",) * site.layered + (("pair", "head") if site.space is None else ("row", *site.axes))
+    return ("layer",) * site.layered + (("pair", "head") if site.is_pattern else ("row", *site.axes))
 
 
 def axis_sizes(site: Site, shape: Sequence[int]) -> dict[str, int]:

@@ -11,6 +11,7 @@ from entoscope.cache.layout import Tokens
 from entoscope.cache.selectors import Lengths, Position
 from entoscope.errors import argument, summarise
 from entoscope.internals.of_xarray import text_variable
+from entoscope.sites import Site
 
 
 class Rows(NamedTuple):
@@ -18,7 +19,7 @@ class Rows(NamedTuple):
     positions: xr.Variable  # of each cell, as an index into its prompt; -1 past its end
     places: np.ndarray  # the same, as an index into all tokens
 
-    def recorded(self, tokens: Tokens, kept: Mapping[Any, Any], *, pairs: bool = False) -> np.ndarray:
+    def recorded(self, tokens: Tokens, kept: Mapping[Any, Any], site: Site | None = None) -> np.ndarray:
         """Each cell's row, or -1. `kept` are the attributes that say which positions have one."""
         if not tokens.kept[self.places[self.places >= 0]].all():
             held = np.ravel(kept.get("positions") or kept.get("prompt_positions", []))
@@ -27,7 +28,7 @@ class Rows(NamedTuple):
                 f"Position {summarise(np.unique(self.coords['position'].values))} was not recorded for every prompt: "
                 f"this cache {which}. Select among those, or record again without {argument('position')}."
             )
-        return np.where(self.places < 0, -1, tokens.offsets(pairs)[self.places])
+        return np.where(self.places < 0, -1, tokens.offsets(site)[self.places])
 
 
 def select_rows(

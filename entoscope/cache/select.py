@@ -73,7 +73,7 @@ def _selected(
     source, row = plain(cache), find_site(site)
     node, tokens = layout.site_node(source, kind, row.name), Tokens.of(source, row.name)
     labels, picks = _select_axes(source, node, row, per_query_head, **units)
-    if require_flag("packed", packed) and row.space is None:
+    if require_flag("packed", packed) and row.is_pattern:
         raise ValueError(f"The keys of {row.name!r} differ from row to row, so it cannot be packed. Leave packed out.")
 
     prompts, kept = selectors.resolve("prompt", prompt, len(tokens.lengths)), layout.position_attrs(source, node)
@@ -82,21 +82,20 @@ def _selected(
     if kind == "gradients" and source.attrs["generate"]:
         selectors.require_from_start(chosen.coords["position"].values)
     coords, along = chosen.coords, [dim for dim in chosen.positions.dims if dim != "prompt"]
-    rows = chosen.recorded(tokens, kept, pairs=row.space is None).reshape(1 if packed else prompts.size, -1)
+    rows = chosen.recorded(tokens, kept, row).reshape(1 if packed else prompts.size, -1)
 
     handle = CacheHandle(source)
     ownership.remember(source)
-    if row.space is None:
-        lengths = tokens.lengths[coords["prompt"].values]
-        view: PaddedView = PatternView(
-            handle, f"{kind}/{row.name}", rows, picks, chosen.positions.values.reshape(rows.shape), lengths
-        )
+    if row.is_pattern:
+        lengths = tokens.keys_of(row).lengths[coords["prompt"].values]
+        counts = np.where(rows < 0, 0, tokens.key_counts(row)[chosen.places.reshape(rows.shape)])
+        view: PaddedView = PatternView(handle, f"{kind}/{row.name}", rows, picks, counts, lengths)
         labels["key_position"] = np.arange(lengths.max())
     else:
         view = PaddedView(handle, f"{kind}/{row.name}", rows, picks)
     coords["run"] = xr.Variable((), layout.scalar(source.attrs["run"]))
-    if row.space is None and layout.has_token_ids(source):
-        keys = select_rows(source, tokens, coords["prompt"].values, None).coords["input_str_token"]
+    if row.is_pattern and layout.has_token_ids(source):
+        keys = select_rows(source, tokens.keys_of(row), coords["prompt"].values, None).coords["input_str_token"]
         coords["key_str_token"] = xr.Variable(("prompt", "key_position"), keys.values)
     variable = view.variable().isel(({"prompt": 0} if packed else {}) | ({} if along else {"position": 0}))
     variable.dims = [along[0] if dim == "position" else dim for dim in variable.dims]
@@ -139,6 +138,8 @@ def answer_tokens(cache: xr.DataTree, *, packed: bool = False) -> xr.DataArray:
 
 
 def _following(cache: xr.DataTree, tokens: Tokens, wanted: np.ndarray | None, packed: bool) -> xr.DataArray:
+    if tokens.kind == "masked":
+        raise ValueError("A masked model guesses the token at each position, not the next. Give targets= by name.")
     if not layout.has_token_ids(cache):
         raise ValueError("This cache does not know its tokens. Give cache_from_arrays tokens=.")
     following = np.roll(tokens.ids if wanted is None else np.where(wanted, tokens.ids, -1), -1).astype(np.int64)

@@ -75,7 +75,7 @@ class PaddedView(LazyArray):
 
 
 class PatternView(PaddedView):
-    """`(prompt, layer, head, position, key_position)` over the packed lower triangles of attention patterns."""
+    """`(prompt, layer, head, position, key_position)` over packed attention patterns."""
 
     def __init__(
         self,
@@ -83,19 +83,20 @@ class PatternView(PaddedView):
         path: str,
         rows: np.ndarray,
         picks: Mapping[str, np.ndarray],
-        positions: np.ndarray,
+        counts: np.ndarray,
         lengths: np.ndarray,
     ) -> None:
+        """Each cell has `counts` keys in its rows, of its prompt's `lengths`."""
         super().__init__(cache, path, rows, {**picks, "key_position": np.arange(lengths.max())})
-        self._positions, self._lengths = positions, lengths
+        self._counts, self._lengths = counts, lengths
 
     def _order(self, dims: Mapping[str, int]) -> tuple[str, ...]:
         return "prompt", "layer", "head", "position", "key_position"
 
     def read(self, chosen: Mapping[str, np.ndarray]) -> np.ndarray:
         cells, key = np.ix_(chosen["prompt"], chosen["position"]), chosen["key_position"]
-        first, query = (rearrange(x[cells], "prompt query -> prompt query 1") for x in (self.rows, self._positions))
+        first, count = (rearrange(x[cells], "prompt query -> prompt query 1") for x in (self.rows, self._counts))
         length = rearrange(self._lengths[chosen["prompt"]], "prompt -> prompt 1 1")
-        values = self.gather(np.where(key <= query, first + key, -1), chosen)
-        values[:, (query >= 0) & (key > query) & (key < length)] = 0.0
+        values = self.gather(np.where(key < count, first + key, -1), chosen)
+        values[:, (count > 0) & (key >= count) & (key < length)] = 0.0
         return rearrange(values, "layer prompt query key head -> prompt layer head query key")

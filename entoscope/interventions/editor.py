@@ -57,7 +57,7 @@ class Editor:
         for (name, layer), edits in self.places.items():
             if edits := [edit for edit in edits if edit.applies(layer, cells, len(rows)).any()]:
                 site, write = SITES[name], functools.partial(self.write, edits, layer, rows, cells)
-                act = write if site.space else Prepared(write, functools.partial(self._find_mask, layer))
+                act = Prepared(write, functools.partial(self._find_mask, layer)) if site.is_pattern else write
                 taps.append(Tap(site, layer, act, writes=True))
         return taps
 
@@ -176,7 +176,7 @@ class Editor:
                 values = values.where(on_device(touched.along[axis][:, None] == np.arange(count), pattern), torch.nan)
         if edit.heads is not None:
             values = _spread(values, 2, on_device(edit.heads, "h -> 1 1 h 1"), n_heads)
-        if edit.site.space is not None:
+        if not edit.site.is_pattern:
             return values if edit.units is None else _spread(values, 3, on_device(edit.units, "u -> 1 1 1 u"), n_units)
         # The last columns of a pattern's keys are its queries.
         keys = np.arange(n_units) + (touched.positions - touched.columns - n_units + width)[:, None]
@@ -191,7 +191,7 @@ class Editor:
 
 def as_units(x: Tensor, site: Site) -> Units:
     """A view of an activation."""
-    if site.space is None:
+    if site.is_pattern:
         return x.transpose(1, 2)
     return x if "head" in site.axes else x.unsqueeze(2)
 

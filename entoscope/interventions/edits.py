@@ -44,7 +44,7 @@ class Edit(NamedTuple):
     @property
     def tokens(self) -> dict[str, np.ndarray]:
         """Its indices into each prompt, along the axes that have them."""
-        found = {"position": self.positions, "key_position": self.units if self.site.space is None else None}
+        found = {"position": self.positions, "key_position": self.units if self.site.is_pattern else None}
         return {axis: index for axis, index in found.items() if index is not None}
 
     def fits(self, sizes: Mapping[str, int]) -> bool:

@@ -107,7 +107,7 @@ class Whole:
         self, rows: np.ndarray, cells: Cells, count: int, batch_size: int | None
     ) -> Iterator[tuple[np.ndarray, States | None]]:
         lengths = np.array(list(map(len, self._sequences)))
-        for chosen in map(np.array, batches(self._model, lengths[rows], batch_size)):
+        for chosen in map(np.array, batches(self._model, lengths[rows], batch_size, prompts=self._prompts[rows])):
             yield chosen, self._run(rows[chosen], self.taps(rows[chosen], some(cells, chosen)), count)
 
     def _run(self, rows: np.ndarray, taps: list[Tap], count: int) -> States:

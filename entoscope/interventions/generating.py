@@ -65,13 +65,14 @@ def generate(
     live = as_model(model, device)
     live.verify()
     run = run_of(live, prompts, live.encoder(tokenizer), prepend_bos)
+    live = live.reading(run.sources)
     edits, grid = read_edits(live, run, {"replace": replace, "add": add, "remove": remove}, over, max_tokens)
     if "step" in grid.sizes:
         raise ValueError("The edit has a dimension 'step', which the result needs. Rename it first.")
     require_memory(32 * math.prod(grid.shape) * max_tokens, "This result", "Generate fewer tokens, or for fewer cells.")
 
     tokens, texts = np.full((*grid.shape, max_tokens), -1), np.full(grid.shape, "", dtype=object)
-    vocabulary, streams, ends = run.vocabulary, _streams(run.inputs, seed), live.end_tokens
+    vocabulary, streams, ends = run.vocabulary, _streams(run.sources or run.inputs, seed), live.end_tokens
     with progress_bar(progress, "Generating", grid.n_wanted(), " cells") as bar, plain_arithmetic():
         for own, cells, room, steps in _batches(live, run, edits, grid, max_tokens, batch_size):
             choose = functools.partial(_sample, streams[own], float(temperature)) if temperature else generation.best
@@ -96,7 +97,7 @@ def _batches(
     """Cells that grow together: their prompts, their indices, how many tokens they may take, and how to run them."""
     for prompts, room, alone in generation.groups(model, run.lengths, max_tokens, batch_size):
         sequences, cached = [run.inputs[i] for i in prompts], not alone and generation.can_cache(model)
-        length = max(map(len, sequences))
+        length = max(map(len, sequences)) + (model.sources.lengths[prompts].max() if model.sources else 0)
         per_row = 2 * model.n_layers * model.d_model * model.dtype.itemsize * (length + room)
         most = (
             1 if alone else min(batch_size or _MOST_ROWS, _MOST_ROWS, sized_for(model.device, _CACHE_BYTES) // per_row)
@@ -104,7 +105,8 @@ def _batches(
         if not (cached and len(grid.sizes) > 1 and can_resume(model, length)):
             whole = Whole(model, prompts, sequences, run.lengths[prompts], run.edits, edits)
             for rows, cells in grid.cells(prompts, max(min(most, most_tokens_for(model) // length), 1)):
-                yield prompts[rows], cells, room, Steps(model, whole.taps(rows, cells), cached=cached)
+                steps = Steps(model, whole.taps(rows, cells), cached=cached, prompts=prompts[rows])
+                yield prompts[rows], cells, room, steps
             continue
         engine = Resumed(model, prompts, sequences, run.edits, edits)
         for rows, cells in grid.cells(prompts, max(most, 1)):

@@ -246,7 +246,7 @@ def content_mark(values: xr.Variable, kind: str) -> str:
 
 def has_numbers(edit: Edit) -> bool:
     """Whether it is not NaN somewhere that it goes. A direction must not be zero, nor a key masked."""
-    if edit.site.space is None and edit.positions is not None and edit.units is not None:
+    if edit.site.is_pattern and edit.positions is not None and edit.units is not None:
         first_keys = np.where(edit.units < 0, np.inf, edit.units).min(1)
         if (first_keys > edit.positions.max(1)).all():
             return False

@@ -14,6 +14,7 @@ from entoscope.interventions.engine import States
 from entoscope.interventions.runs import Run
 from entoscope.interventions.targets import Target, read_target
 from entoscope.kernels.devices import to_tensor
+from entoscope.kernels.heads import build_head
 from entoscope.kernels.norms import build_norm
 from entoscope.kernels.product import tracked_linear
 from entoscope.kernels.readout import mean_token
@@ -58,7 +59,7 @@ class Scorer:
     def __init__(self, model: Model, name: str, terms: Sequence[tuple[float, Target]]) -> None:
         arrays, settings = model.readout_numbers()
         self._model, self.name, self._terms = model, name, terms
-        self._norm = build_norm(arrays, settings, model.device)
+        self._norm, self._head = (build(arrays, settings, model.device) for build in (build_norm, build_head))
         self._table = model.once("unembedding", lambda: _on(arrays["unembedding"], model.device))
         self._bias = to_tensor(arrays["unembedding_bias"], model.device)
         self._scale, self._cap = settings["logit_scale"], settings["soft_cap"]
@@ -94,7 +95,8 @@ class Scorer:
         return self._capped(tracked_linear(self._normed(states[:, 0]), self._table, self._bias)).log_softmax(1)
 
     def _normed(self, states: Tensor) -> Tensor:
-        return self._norm(states.float()) if self._norm else states.float()
+        x = self._norm(states.float()) if self._norm else states.float()
+        return self._head(x) if self._head else x
 
     def _logits(self, x: States, ids: Int[Tensor, "row step 1"]) -> Float[Tensor, "row step"]:
         ids = rearrange(ids, "row step 1 -> row step")

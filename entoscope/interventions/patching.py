@@ -84,6 +84,7 @@ def patch(
     live = as_model(model, device)
     live.verify()
     run = run_of(live, prompts, live.encoder(tokenizer), prepend_bos)
+    live = live.reading(run.sources)
     asked = read_metric(live, run, target, versus, metric)
     passes = branches(live, run, asked, measure_at)
     edits, grid = read_edits(live, run, {"replace": replace, "add": add, "remove": remove}, over)

@@ -44,7 +44,7 @@ def read_edits(
             _require_distinct(part, edit, names)
             edits.append(edit._replace(named=tuple(name for name in names if name in part.dims), only=only))
         if not any(map(labels.has_numbers, edits[first:])):
-            other = ", or its keys all come after its queries" * (site_of(x).space is None)
+            other = ", or its keys all come after its queries" * (site_of(x).is_pattern)
             other += ", or it is zero, which has no direction (to zero a place, use replace)" * (kind == "remove")
             raise ValueError(
                 f"The array in {kind} is wholly NaN where it goes{other}, so it would change nothing. Check it."

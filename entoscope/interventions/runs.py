@@ -11,7 +11,7 @@ from entoscope.errors import argument
 from entoscope.interventions.edits import Edit, kept_edits
 from entoscope.model.inputs import model_inputs
 from entoscope.model.interface import Model
-from entoscope.sites import Site
+from entoscope.sites import Kind, Site
 from entoscope.store.format import same_model
 from entoscope.store.reading import plain
 from entoscope.text.encoder import Encoder, vocabulary_hash
@@ -23,6 +23,8 @@ class Run(NamedTuple):
     edits: list[Edit]
     tokenizer_json: bytes | None
     prepend_bos: bool
+    kind: Kind = "decoder"
+    sources: list[np.ndarray] | None = None  # an encoder-decoder's prompts; `inputs` are then its decoder's start
 
     @property
     def lengths(self) -> np.ndarray:
@@ -41,13 +43,13 @@ def run_of(
         inputs = (
             [] if prompts is None else model_inputs(model, prompts, encoder, prepend_bos=prepend_bos, truncate=truncate)
         )
-        return Run(inputs, [], json, model.default_bos if prepend_bos is None else bool(prepend_bos))
+        return _run(model, inputs, [], json, model.default_bos if prepend_bos is None else bool(prepend_bos))
     cache = plain(prompts)
     tokens, held = Tokens.of(cache), layout.tokenizer_json_of(cache)
     _require_repeatable(cache, model, held, json)
     if prepend_bos not in (None, cache.attrs["prepend_bos"]):
         raise ValueError(f"A cache's prompts are already tokens. Leave {argument('prepend_bos', prepend_bos)} out.")
-    given = [tokens.of_prompt(i)[:length] for i, length in enumerate(tokens.given_lengths)]
+    given = tokens.sources or [tokens.of_prompt(i)[:length] for i, length in enumerate(tokens.given_lengths)]
     edits = kept_edits(cache)
     is_alike = all(cache.attrs.get(size) == getattr(model, size) for size in ("n_layers", "n_heads", "d_model"))
     if not all(is_alike and edit.fits(axis_sizes(model, edit.site, edit.layers.tolist())) for edit in edits):
@@ -56,7 +58,13 @@ def run_of(
             "Give the prompts themselves."
         )
     inputs = model_inputs(model, given, encoder, prepend_bos=None, truncate=truncate)
-    return Run(inputs, edits, json or held, cache.attrs["prepend_bos"])
+    return _run(model, inputs, edits, json or held, cache.attrs["prepend_bos"])
+
+
+def _run(model: Model, inputs: list[np.ndarray], edits: list[Edit], json: bytes | None, prepend_bos: bool) -> Run:
+    if model.kind == "encoder-decoder" and inputs:
+        return Run([model.decoder_start] * len(inputs), edits, json, prepend_bos, model.kind, inputs)
+    return Run(inputs, edits, json, prepend_bos, model.kind)
 
 
 def axis_sizes(model: Model, site: Site, layers: list[int]) -> dict[str, int]:
@@ -68,6 +76,8 @@ def _require_repeatable(cache: xr.DataTree, model: Model, held: bytes | None, ow
     cause = ""
     if "hooks" in cache.attrs:
         cause = "was made under your own hooks, which it does not keep"
+    elif layout.kind_of(cache) != model.kind:
+        cause = f"is of another kind of model ({layout.kind_of(cache)})"
     elif not layout.has_token_ids(cache):
         cause = "does not know its tokens"
     elif held and own:

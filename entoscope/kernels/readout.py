@@ -1,4 +1,4 @@
-"""From vectors to logits: norm, product, bias, scale and soft cap."""
+"""From vectors to logits: norm, any prediction head, product, bias, scale and soft cap."""
 
 import weakref
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
+from entoscope.kernels.heads import Head, build_head
 from entoscope.kernels.norms import Norm, build_norm
 from entoscope.kernels.product import Columns, Matrix, Product, linear, prepare_matrix
 
@@ -20,17 +21,19 @@ _TOKENS_AT_ONCE = 2048
 
 
 class Readout(NamedTuple):
-    """`cap * tanh((norm(x) @ matrix.T + bias) * scale / cap)`, each step but the product being optional."""
+    """`cap * tanh((head(norm(x)) @ matrix.T + bias) * scale / cap)`, each step but the product being optional."""
 
     matrix: Matrix
     norm: Norm | None = None
     bias: Float[Tensor, " vocab"] | None = None
     scale: float = 1.0
     cap: float | None = None
+    head: Head | None = None
 
     def bind(self, vectors: Float[Tensor, "row d_model"]) -> Product:
         """A function from a choice of tokens to their logits for each of `vectors`."""
         rows = self.norm(vectors) if self.norm else vectors
+        rows = self.head(rows) if self.head else rows
         factor = self.scale / (self.cap or 1.0)
         product = self.matrix.bind(rows if factor == 1.0 else rows * factor)
 
@@ -45,7 +48,7 @@ class Readout(NamedTuple):
     def factored(
         self, coefficients: Float[Tensor, "row rank"], basis: Float[Tensor, "rank d_model"]
     ) -> tuple[Float[Tensor, "row width"], "Readout"]:
-        """Narrow rows and a readout of them that gives the logits of `coefficients @ basis`."""
+        """Narrow rows and a readout of them that gives the logits of `coefficients @ basis`. There must be no head."""
         if self.norm:
             scales = [self.norm.inverse_scale(linear(part, basis.T)) for part in coefficients.split(1024)]
             coefficients = functional.pad(coefficients * torch.cat(scales), (0, 1), value=1.0)
@@ -63,6 +66,7 @@ def build_readout(arrays: Mapping[str, Any], settings: Mapping[Any, Any], device
         to_tensor(bias, device) if bias.any() else None,
         settings["logit_scale"],
         settings["soft_cap"] or None,
+        build_head(arrays, settings, device),
     )
 
 

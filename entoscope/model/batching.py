@@ -1,9 +1,10 @@
 """Batches of prompts of like length.
 
-They are padded on the right and need no mask: in a causal model no position sees what comes after it.
+They are padded on the right, where a causal model needs no mask: no position sees what comes after it.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -25,12 +26,18 @@ def most_resumed_rows(model: Model, length: int) -> int:
     return max(_KEYS_PER_TOKEN * most_tokens_for(model) // length, 1)
 
 
-def batches(model: Model, lengths: np.ndarray, batch_size: int | None, most_tokens: int = 0) -> Iterator[list[int]]:
-    """The indices of the prompts in each batch, longest first. The caller's hooks get each alone, in order."""
+def batches(
+    model: Model, lengths: np.ndarray, batch_size: int | None, most_tokens: int = 0, prompts: Any = slice(None)
+) -> Iterator[list[int]]:
+    """The indices of the sequences in each batch, longest first. The caller's hooks get each alone, in order.
+
+    They are those of `prompts`, whose sources count towards their lengths.
+    """
     if model.hooks:
         yield from ([index] for index in range(len(lengths)))
         return
     budget = most_tokens or most_tokens_for(model)
+    lengths = lengths if model.sources is None else lengths + model.sources.lengths[prompts]
     switch = model.rotary_switch
     batch: list[int] = []
     for index in np.argsort(-lengths, kind="stable").tolist():

@@ -4,7 +4,7 @@ They run in float32 whatever the model's dtype, so one tight tolerance serves al
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -18,36 +18,21 @@ from entoscope.kernels.basis import build_basis
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.product import linear
 from entoscope.kernels.readout import Readout
-from entoscope.model import parameters
-from entoscope.model.hook_points import hook_point
 from entoscope.model.passes import Runner, UnreachedSite
+from entoscope.model.sources import sources_of
 from entoscope.model.taps import Batch, Tap
-from entoscope.model.wrapping import Bridge
-from entoscope.sites import BLOCK_OUTPUT, SITES, WRITERS, Site, Trait
+from entoscope.sites import BLOCK_OUTPUT, SITES, Kind, Site, Trait
 
 Place = tuple[str, int]  # a site and a layer
 
-_LACKS: dict[Trait, tuple[Callable[[Bridge, int], bool], str]] = {
-    "sequential": (
-        lambda bridge, _: getattr(bridge.cfg, "parallel_attn_mlp", False),
-        "its attention and MLP run in parallel, so no state lies between them",
-    ),
-    "summed": (
-        lambda bridge, _: not getattr(bridge.cfg, "do_layer_norm_before", True),
-        "it normalises the residual stream itself after each sublayer, so the stream is not a sum of parts",
-    ),
-    "wide embedding": (
-        lambda bridge, _: bridge.W_E.shape[1] != parameters.width(bridge),
-        "its embedding is narrower than its residual stream",
-    ),
-    "neurons": (
-        lambda bridge, layer: parameters.site_weight(bridge, WRITERS["mlp"], layer) is None,
-        "its MLP is not one set of neurons (a mixture of experts, say)",
-    ),
-    "gated": (
-        lambda bridge, layer: parameters.site_weight(bridge, SITES["mlp.pre_linear"], layer) is None,
-        "its MLP is not gated, so it has no linear branch",
-    ),
+_LACKS: dict[Trait, str] = {
+    "sequential": "its attention and MLP run in parallel, so no state lies between them",
+    "summed": "it normalises the residual stream itself after each sublayer, so the stream is not a sum of parts",
+    "wide embedding": "its embedding is narrower than its residual stream",
+    "neurons": "its MLP is not one set of neurons (a mixture of experts, say)",
+    "gated": "its MLP is not gated, so it has no linear branch",
+    "encoder": "it is not an encoder-decoder, so it has no cross-attention",
+    "experts": "its MLP is not a mixture of experts",
 }
 
 
@@ -71,19 +56,22 @@ def probe_batch(vocab: int) -> Batch:
     return Batch.of([probe_ids(vocab)[:3], probe_ids(vocab)[3:]])
 
 
-def forked_batch(vocab: int) -> Batch:
-    """`probe_ids`, beside the same start with another end."""
-    return Batch.of([probe_ids(vocab), probe_ids(vocab)[[0, 1, 2, 0, 0, 1]]])
+def forked_batch(vocab: int, kind: Kind) -> Batch:
+    """`probe_ids`, beside the same start with what must not affect it: another end, or for a masked model padding."""
+    return Batch.of([probe_ids(vocab), probe_ids(vocab)[[0, 1, 2] if kind == "masked" else [0, 1, 2, 0, 0, 1]]])
 
 
-def require_causal(name: str, *outputs: Float[Tensor, "position width"]) -> None:
+def require_causal(name: str, kind: Kind, *outputs: Float[Tensor, "position width"]) -> None:
     """Two outputs for sequences that start as `probe_ids` does must start alike."""
     first, second = (output[:3].nan_to_num(0.0, 0.0, 0.0) for output in outputs)
-    if gap(first, second) > tolerance():
-        raise ValueError(
-            f"{name!r} is not causal: its state at a token depends on the tokens after it, or on the rest of the "
-            "batch. entoscope reads causal language models, so turn off any bidirectional attention."
-        )
+    if gap(first, second) <= tolerance():
+        return
+    if kind == "masked":
+        raise ValueError(f"{name!r} is refused: its states depend on padding. Undo any change to its attention mask.")
+    raise ValueError(
+        f"{name!r} is not causal: its state at a token depends on the tokens after it, or on the rest of the batch. "
+        "A decoder must be, so turn off any bidirectional attention."
+    )
 
 
 @plain_arithmetic()
@@ -108,15 +96,15 @@ def require_readout(name: str, readout: Readout, final: Tensor, logits: Tensor, 
 
 def missing_reason(runner: Runner, site: Site, layer: int) -> str | None:
     """Why this architecture has no such site, if it has none. Runs nothing."""
-    bridge = runner.bridge
-    for lacks, reason in map(_LACKS.__getitem__, site.needs):
-        if lacks(bridge, layer):
-            return reason
-    if any(hook_point(runner.hooks, SITES[name], layer) is None for name in site.checked_with):
+    anatomy = runner.anatomy
+    for trait in site.needs:
+        if anatomy.lacks(trait, layer):
+            return _LACKS[trait]
+    if any(anatomy.point(SITES[name], layer) is None for name in anatomy.sites[site.name].checked_with):
         return f"TransformerLens has no hook for it in layer {layer}"
-    if site.weight and parameters.site_weight(bridge, site, layer) is None:
+    if site.weight and anatomy.weight(site, layer) is None:
         return f"layer {layer} has no single {site.weight} matrix"
-    if site.space == "match" and parameters.attention_scale(bridge, layer) is None:
+    if site.space == "match" and anatomy.attention_scale(layer) is None:
         return "its attention scale is not known"
     return None
 
@@ -144,7 +132,8 @@ def mismatches(
     runner: Runner, batch: Batch, places: Sequence[Place], *, user_hooks: bool = False
 ) -> tuple[dict[Place, str | None], Tensor | None]:
     """For each place, why what the model computes there is not what the lenses assume, if so; and the final state."""
-    needed = [(other, layer) for name, layer in places for other in SITES[name].checked_with]
+    rows = runner.anatomy.sites
+    needed = [(other, layer) for name, layer in places for other in rows[name].checked_with]
     try:
         seen, final = probe(runner, batch, needed, user_hooks=user_hooks)
     except Exception as error:  # a hook point of an untried architecture can fail in any way
@@ -158,16 +147,18 @@ def mismatches(
             found |= mismatches(runner, batch, [p for p in places if p[0] == name], user_hooks=user_hooks)[0]
         return found, None
     with plain_arithmetic():
-        return {(name, layer): _mismatch(runner, batch, SITES[name], layer, seen) for name, layer in places}, final
+        return {(name, layer): _mismatch(runner, batch, rows[name], layer, seen) for name, layer in places}, final
 
 
 def _mismatch(runner: Runner, batch: Batch, site: Site, layer: int, seen: dict[Place, Tensor]) -> str | None:
-    bridge, value, (rows, length) = runner.bridge, seen[site.name, layer], batch.tokens.shape
-    weight = parameters.site_weight(bridge, site, layer) if site.weight else None
-    if site.space is None:
-        expected: tuple[int, ...] = rows, bridge.cfg.n_heads, length, length
+    anatomy, value, (rows, length) = runner.anatomy, seen[site.name, layer], batch.tokens.shape
+    weight = anatomy.weight(site, layer) if site.weight else None
+    if site.is_pattern:
+        sources, prompts = sources_of(batch)
+        keys = sources.lengths[prompts].max() if site.keys(anatomy.kind) == "source" else length
+        expected: tuple[int, ...] = rows, anatomy.n_heads, length, keys
     else:
-        expected = rows, length, *((parameters.width(bridge),) if weight is None else weight.shape[:-1])
+        expected = rows, length, *((anatomy.width,) if weight is None else weight.shape[:-1])
     if value.shape != expected:
         return f"it has the unexpected shape {tuple(value.shape)}"
     if site.identity is None:
@@ -180,16 +171,13 @@ def _mismatch(runner: Runner, batch: Batch, site: Site, layer: int, seen: dict[P
     if weight is None:
         claims = {f"{' + '.join(site.identity.inputs)} == {total}": inputs}
     elif site.writes:
-        numbers = parameters.sublayer_numbers(bridge, site, layer)
-        basis = build_basis(weight, parameters.residual_multiplier(bridge), numbers)
+        numbers = anatomy.sublayer_numbers(site, layer)
+        basis = build_basis(weight, anatomy.residual_multiplier, numbers)
         x = inputs[0].view(-1, *basis.weight.shape[:2])
         claims = {f"{first} @ {site.weight} + bias == {total}": [basis.output(x)]}
         claims[f"{site.identity.outputs[1]} == {total}, after any norm"] = [basis.added(x)]
     else:
-        bias, matrix = (
-            parameters.site_bias(bridge, site, layer),
-            rearrange(weight, "... d_model -> (...) d_model").cpu(),
-        )
+        bias, matrix = anatomy.bias(site, layer), rearrange(weight, "... d_model -> (...) d_model").cpu()
         if inputs[0].shape[1] != matrix.shape[1] or (bias is not None and bias.numel() != len(matrix)):
             return f"in layer {layer}, its weight does not fit {first}"
         claims = {f"{first} @ weight + bias == {total}": [linear(inputs[0], matrix)]}
@@ -210,5 +198,5 @@ def all_reached(runner: Runner, modules: Sequence[Any]) -> bool:
         stack.enter_context(runner.lock)
         for module in modules:
             stack.enter_context(module.register_forward_hook(lambda module, *_: reached.add(module)))
-        probe(runner, probe_batch(len(runner.bridge.W_E)), ())
+        probe(runner, probe_batch(len(runner.anatomy.embedding)), ())
     return reached == set(modules)

@@ -11,14 +11,15 @@ from torch.nn.utils import parametrize, prune
 
 from entoscope.errors import first_line
 from entoscope.internals.of_torch import children, hook_tables, own_tensors, uncompiled
+from entoscope.model.families import auto_class
 from entoscope.model.user_code import find_user_code
-from entoscope.model.wrapping import named_modules, require_decoder
+from entoscope.model.wrapping import named_modules
 
-_KINDS = "Give a hub name, a folder, the result of load, a TransformerBridge or a `transformers` causal language model."
+_KINDS = "Give a hub name, a folder, the result of load, a TransformerBridge or a `transformers` language model."
 
 
 def inner_model(model: Any) -> Any:
-    """The `transformers` causal language model that `model` is, or that `torch.compile` or PEFT has wrapped."""
+    """The `transformers` language model that `model` is, or that `torch.compile` or PEFT has wrapped."""
     from transformers import PreTrainedModel
 
     inner, peft = uncompiled(model), sys.modules.get("peft")
@@ -31,9 +32,9 @@ def inner_model(model: Any) -> Any:
         inner = uncompiled(inner.get_base_model())
     if not isinstance(inner, PreTrainedModel):
         raise ValueError(f"A {type(inner).__name__} is not a model that entoscope can run. {_KINDS}")
-    require_decoder(inner.config, type(inner).__name__)
+    loader = auto_class(inner.config, type(inner).__name__)
     if inner.get_output_embeddings() is None:
-        raise ValueError(f"{type(inner).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
+        raise ValueError(f"{type(inner).__name__} has no language-model head. Load it with {loader.__name__}.")
     if hasattr(inner.get_output_embeddings(), "original_component"):
         raise ValueError(f"This {type(inner).__name__} has been rewritten by a TransformerBridge. Pass that bridge.")
     return inner

@@ -15,6 +15,9 @@ from entoscope.errors import argument
 from entoscope.internals.of_torch import may_be_compiled, uncompiled
 from entoscope.kernels.devices import Device, require_dtype, resolve_device
 from entoscope.model import copying, wrapping
+from entoscope.model.anatomy import Anatomy
+from entoscope.model.bridged import Bridge, Bridged
+from entoscope.model.families import kind_of
 from entoscope.model.identity import identify, state_of
 from entoscope.model.interface import Findings, Model
 from entoscope.model.loading import Checkpoint, latest, published_tokenizer
@@ -23,11 +26,10 @@ from entoscope.model.provenance import published_as
 from entoscope.model.speedups import faster_forwards
 from entoscope.model.taps import Batch
 from entoscope.model.user_code import find_user_code
-from entoscope.model.wrapping import Bridge
 
 
 class _Copy(NamedTuple):
-    bridge: Bridge
+    anatomy: Anatomy
     twins: dict[int, nn.Module]
     forwards: dict[nn.Module, Any]
 
@@ -69,19 +71,24 @@ def _require_on(device: torch.device, target: torch.device | None) -> None:
 
 def _from_bridge(bridge: Bridge, device: torch.device | None, memory: _Memory) -> Model:
     name, inner = str(bridge.cfg.model_name), bridge.original_model
-    wrapping.require_decoder(inner.config, name)
-    _require_on(bridge.W_E.device, device)
+    if kind_of(inner.config) != "decoder":
+        raise ValueError(
+            f"{name!r} is not a decoder, and a bridge shows only some sites of any other kind. Give its name, or a "
+            "`transformers` model that no bridge has wrapped."
+        )
+    anatomy = Bridged(bridge)
+    _require_on(anatomy.embedding.device, device)
     modules = wrapping.named_modules(inner, bridge)
     inside = {module: path for module, path in modules.items() if module is not bridge}
     constants = bridge.compatibility_mode, bridge.adapter.output_logits_scale()
     state = state_of(inner.config, bridge.cfg, inside), constants
     if memory.state != state:
-        memory.findings, memory.state = _findings(name, bridge, inner), state
+        memory.findings, memory.state = _findings(name, anatomy, inner), state
     faster = memory.findings.remembered.get("forwards") or faster_forwards(modules)
     memory.findings.remembered["forwards"] = faster
     dtype = bridge.W_U.dtype
-    forwards = our_forwards(bridge, dtype, modules, faster)
-    return Model(Runner(bridge, dtype, modules, forwards, memory.lock, find_user_code(modules), None), memory.findings)
+    forwards = our_forwards(anatomy, dtype, modules, faster)
+    return Model(Runner(anatomy, dtype, modules, forwards, memory.lock, find_user_code(modules), None), memory.findings)
 
 
 def _from_object(model: nn.Module, inner: Any, device: torch.device | None, memory: _Memory) -> Model:
@@ -94,14 +101,14 @@ def _from_object(model: nn.Module, inner: Any, device: torch.device | None, memo
         memory.state = memory.copy = None  # so that two copies are never held
         with torch.inference_mode(next(inner.parameters()).is_inference()):  # such weights can be wrapped nowhere else
             plain, twins, widened = copying.plain_copy(inner)
-            bridge = wrapping.wrap(plain if device is None else plain.to(device), name)
-        copied = wrapping.named_modules(bridge.original_model)
-        forwards = our_forwards(bridge, inner.dtype, copied, faster_forwards(copied), wide_weights=widened)
-        memory.findings, memory.copy = _findings(name, bridge, inner), _Copy(bridge, twins, forwards)
+            anatomy = wrapping.anatomy_of(plain if device is None else plain.to(device), name)
+        copied = wrapping.named_modules(anatomy.model)
+        forwards = our_forwards(anatomy, inner.dtype, copied, faster_forwards(copied), wide_weights=widened)
+        memory.findings, memory.copy = _findings(name, anatomy, inner), _Copy(anatomy, twins, forwards)
         memory.state = state
-    bridge, twins, forwards = memory.copy
+    anatomy, twins, forwards = memory.copy
     # A patched forward may call the caller's own modules, so they must not be training either.
-    runner = Runner(bridge, inner.dtype, modules if user_code.places else (), forwards, memory.lock, user_code, twins)
+    runner = Runner(anatomy, inner.dtype, modules if user_code.places else (), forwards, memory.lock, user_code, twins)
     return Model(runner, memory.findings, functools.partial(_own_logits, model, modules, runner))
 
 
@@ -113,7 +120,7 @@ def _own_logits(
         return caller_logits(model, modules, () if user_hooks else runner.user_code.hooks, batch)
 
 
-def _findings(name: str, bridge: Bridge, inner: Any) -> Findings:
+def _findings(name: str, anatomy: Anatomy, inner: Any) -> Findings:
     source = inner.config.name_or_path
-    revision, branch = published_as(source, bridge.original_model, named_by_hand=source != inner.name_or_path)
-    return Findings(name, identify(bridge), functools.partial(published_tokenizer, [(source, None)]), revision, branch)
+    revision, branch = published_as(source, anatomy.model, named_by_hand=source != inner.name_or_path)
+    return Findings(name, identify(anatomy), functools.partial(published_tokenizer, [(source, None)]), revision, branch)

@@ -15,7 +15,6 @@ from entoscope.model import checks
 from entoscope.model.batching import batches
 from entoscope.model.checks import Place
 from entoscope.model.interface import Model
-from entoscope.model.resuming import mask_of
 from entoscope.model.taps import Batch, Tap
 from entoscope.progress import progress_bar
 from entoscope.sites import SITES
@@ -48,11 +47,12 @@ def extend(
         for group, room, alone in groups(model, np.array(list(map(len, prompts))), count, batch_size):
             chosen = [prompts[i] for i in group]
             if alone:
-                watched = _Watched(model, writes(group), places)
+                watched = _Watched(model, group, writes(group), places)
                 found = continued(model, chosen, room, watched)
                 seen[int(group[0])] = watched.seen(found)
             else:
-                found = continued(model, chosen, room, Steps(model, writes(group), cached=can_cache(model)))
+                steps = Steps(model, writes(group), cached=can_cache(model), prompts=group)
+                found = continued(model, chosen, room, steps)
             for i, ids in zip(group, found, strict=True):
                 extended[i] = ids
             bar.update(len(group))
@@ -63,11 +63,16 @@ def groups(
     model: Model, lengths: np.ndarray, count: int, batch_size: int | None
 ) -> Iterator[tuple[np.ndarray, int, bool]]:
     """Prompts that can grow together, by how many tokens before the context is full, and whether by whole passes."""
+    if model.kind == "masked":
+        raise ValueError(
+            f"{model.name!r} is a masked model, which does not continue a text. Put its mask token in the prompt, and "
+            "read that position."
+        )
     rooms = np.minimum(count, model.context - lengths)
     alone = ((lengths <= model.rotary_switch) & (lengths + rooms > model.rotary_switch)) | bool(model.hooks)
     yield from ((np.array([i]), int(rooms[i]), True) for i in np.flatnonzero(alone))
     rest = np.flatnonzero(~alone)
-    for batch in batches(model, lengths[rest], batch_size):
+    for batch in batches(model, lengths[rest], batch_size, prompts=rest):
         for room, group in itertools.groupby(rest[batch], rooms.__getitem__):
             yield np.array(list(group)), int(room), False
 
@@ -97,11 +102,9 @@ def continued(
 class Steps:
     """The last state of each of some growing sequences, from whole passes or from a cache of keys and values."""
 
-    def __init__(self, model: Model, taps: Sequence[Tap], *, cached: bool, **options: Any) -> None:
-        from transformers import DynamicCache
-
-        self._model, self._taps, self._options = model, taps, options
-        self._cache, self._done = DynamicCache(config=model.config) if cached else None, 0
+    def __init__(self, model: Model, taps: Sequence[Tap], *, cached: bool, prompts: Any = None, **options: Any) -> None:
+        self._model, self._taps, self._prompts, self._options = model, taps, prompts, options
+        self._cache, self._done = _new_cache(model) if cached else None, 0
         self._first: Tensor | None = None
 
     def reserve(self, positions: int, rooms: dict[int, list[Tensor]]) -> None:
@@ -129,15 +132,23 @@ class Steps:
         model, first, self._first = self._model, self._first, None
         if first is not None:
             return first
-        batch = Batch.of(sequences, on_left=self._cache is not None)
+        batch = Batch.of(sequences, self._prompts, on_left=self._cache is not None)
         if self._cache is None:
             ends = [len(ids) - 1 for ids in sequences]
             return model.run(batch, self._taps, **self._options)[range(len(sequences)), ends]
         count = self._done + 1 - batch.tokens.shape[1] if self._done else 0  # a cache may hold more padding
-        mask = functional.pad(mask_of(model, batch), (count, 0))
+        mask = functional.pad(batch.mask(model.device), (count, 0))
         width, self._done = mask.shape[1] - self._done, mask.shape[1]
         new = Batch(batch.tokens[:, -width:], batch.prompts, batch.positions[:, -width:])
         return model.run(new, self._taps, past_key_values=self._cache, attention_mask=mask, **self._options)[:, -1]
+
+
+def _new_cache(model: Model) -> Any:
+    from transformers import DynamicCache, EncoderDecoderCache
+
+    if model.kind == "encoder-decoder":
+        return EncoderDecoderCache(DynamicCache(), DynamicCache())
+    return DynamicCache(config=model.config)
 
 
 def can_cache(model: Model) -> bool:
@@ -146,12 +157,15 @@ def can_cache(model: Model) -> bool:
 
 def _cache_agrees(model: Model) -> bool:
     ids = checks.probe_ids(model.vocab)
+    other = ids[2:]
+    if model.kind == "encoder-decoder":  # whose sequences start alike, so it is their sources that are padded
+        model, other = model.reading([ids, other]), ids[::-1]
     try:
-        cached = Steps(model, (), cached=True, in_float32=True)
-        for extra in range(3):
-            sequences = [ids[: 4 + extra], ids[2 : 4 + extra]]
+        cached, whole = (Steps(model, (), cached=flag, prompts=[0, 1], in_float32=True) for flag in (True, False))
+        for left in (2, 1, 0):
+            sequences = [each[: len(each) - left] for each in (ids, other)]
             states = cached(sequences)
-        return checks.gap(states, Steps(model, (), cached=False, in_float32=True)(sequences)) <= checks.tolerance()
+        return checks.gap(states, whole(sequences)) <= checks.tolerance()
     except Exception:  # a model with another kind of cache can fail in any way
         return False
 
@@ -159,13 +173,14 @@ def _cache_agrees(model: Model) -> bool:
 class _Watched:
     """Whole passes over one sequence. Each position is kept from the first that has it, which chose the next token."""
 
-    def __init__(self, model: Model, writes: list[Tap], places: Sequence[Place]) -> None:
+    def __init__(self, model: Model, prompts: np.ndarray, writes: list[Tap], places: Sequence[Place]) -> None:
         self._pieces: dict[Place, list[Tensor]] = {place: [] for place in places}
-        self._steps, self._done = Steps(model, [*writes, *map(self._tap, self._pieces)], cached=False), 0
+        taps = [*writes, *map(self._tap, self._pieces)]
+        self._steps, self._done = Steps(model, taps, cached=False, prompts=prompts), 0
 
     def _tap(self, place: Place) -> Tap:
         def keep(value: Tensor, batch: Batch) -> None:
-            new = value[:, :, self._done :] if SITES[place[0]].space is None else value[:, self._done :]
+            new = value[:, :, self._done :] if SITES[place[0]].is_pattern else value[:, self._done :]
             self._pieces[place].append(new.to("cpu", copy=True))
 
         return Tap(SITES[place[0]], place[1], keep)
@@ -178,8 +193,8 @@ class _Watched:
         """After one more pass, for the last token."""
         self(sequences)
         return {
-            place: torch.cat([functional.pad(part, (0, self._done - part.shape[-1])) for part in parts], dim=2)
-            if SITES[place[0]].space is None
+            place: torch.cat([functional.pad(part, (0, parts[-1].shape[-1] - part.shape[-1])) for part in parts], dim=2)
+            if SITES[place[0]].is_pattern
             else torch.cat(parts, dim=1)
             for place, parts in self._pieces.items()
         }

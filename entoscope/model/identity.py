@@ -5,6 +5,7 @@ Everything that a module holds counts, but for the few names that are known to c
 
 import functools
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +19,9 @@ from torch import Tensor, nn
 from entoscope.hashing import digest
 from entoscope.internals.of_torch import MODULE_ATTRIBUTES, children, own_tensors
 from entoscope.kernels.storage import extent, memory_owners
+from entoscope.model.anatomy import Anatomy
 from entoscope.model.internals import shown_name
-from entoscope.model.wrapping import Bridge, named_modules
+from entoscope.model.wrapping import named_modules
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
 _NOT_SETTINGS = MODULE_ATTRIBUTES | {"forward"}
@@ -46,17 +48,17 @@ class Identity(NamedTuple):
         return f"{self.weights}-{digest(repr(sorted(self.settings.items())))[:8]}"
 
 
-def identify(bridge: Bridge) -> Identity:
-    modules = named_modules(bridge.original_model)
-    parameters = _parameters(modules) | {0: bridge.b_U.detach()}
+def identify(anatomy: Anatomy) -> Identity:
+    modules = named_modules(anatomy.model)
+    parameters = _parameters(modules) | dict(enumerate(anatomy.added_parameters))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         hashes = dict(zip(parameters, pool.map(_exact_hash, parameters.values()), strict=True))
-    groups = [hashes, *(hashes.keys() & _parameters(named_modules(block)).keys() for block in bridge.blocks)]
+    groups = [hashes, *(hashes.keys() & _parameters(named_modules(block)).keys() for block in anatomy.blocks)]
     weights = digest(*(digest(*sorted({hashes[key] for key in group})) for group in groups))
 
     describe = _Describer(lambda tensor: hashes.get(id(tensor)) or _rounded_hash(tensor), lasting=True)
     found = defaultdict(list)
-    for part, held in _settings(bridge.original_model.config, bridge.cfg, modules, lasting=True):
+    for part, held in _settings(anatomy.model.config, anatomy.settings, modules, lasting=True):
         kind = re.sub(r"\b\d+\b", "*", shown_name(part))
         for key in filter(lambda key: not _is_inert(key), held):
             found[f"{kind}.{key}"].append((shown_name(part), describe(held[key])))
@@ -91,20 +93,22 @@ def _settings(
     config: Any, bridge_config: Any, modules: Mapping[nn.Module, str], *, lasting: bool
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """What each part of the model holds. `lasting` keeps to those that are the same in another process."""
-    from transformer_lens.hook_points import HookPoint
-    from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
     from transformers import PreTrainedModel
+
+    # A model can have none of these unless they have been imported, which takes seconds.
+    hook_point = getattr(sys.modules.get("transformer_lens.hook_points"), "HookPoint", None)
+    bridges = sys.modules.get("transformer_lens.model_bridge.generalized_components.base")
 
     yield "config", vars(config)
     yield "bridge", vars(bridge_config) if bridge_config else {}
     for module, name in modules.items():
         kind, attributes = type(module), vars(module)
-        if kind is HookPoint:
+        if kind is hook_point:
             continue
-        links = [(key, modules.get(child)) for key, child in children(module).items() if type(child) is not HookPoint]
+        links = [(key, modules.get(child)) for key, child in children(module).items() if type(child) is not hook_point]
         parameters, buffers = own_tensors(module)
         keys = attributes.keys() - _NOT_SETTINGS
-        if isinstance(module, GeneralizedComponent):  # it keeps the bookkeeping of each pass in private attributes
+        if bridges and isinstance(module, bridges.GeneralizedComponent):  # private ones are each pass's bookkeeping
             keys = {key for key in keys if key[0] != "_" and type(attributes[key]) in _ATOMS}
         elif lasting and isinstance(module, PreTrainedModel):  # and this, that of loading
             keys = {key for key in keys if key[0] != "_"}

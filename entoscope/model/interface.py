@@ -1,9 +1,10 @@
 """A model, as the rest of entoscope sees it."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor
 from entoscope.errors import argument
 from entoscope.kernels.basis import Numbers
 from entoscope.kernels.readout import Readout, build_readout
-from entoscope.model import checks, parameters, write_checks
+from entoscope.model import checks, write_checks
 from entoscope.model.checks import Place
 from entoscope.model.identity import Identity
 from entoscope.model.passes import Runner
+from entoscope.model.sources import Sources
 from entoscope.model.taps import Batch, Start, Tap
 from entoscope.sites import BLOCK_OUTPUT, SITES, Site
 from entoscope.text.encoder import Encoder, HasTokenizer
@@ -46,12 +48,13 @@ class Model(HasTokenizer):
 
     def __init__(self, runner: Runner, findings: Findings, own_logits: OwnLogits | None = None) -> None:
         self._runner, self._found, self._own_logits = runner, findings, own_logits
-        self._bridge = bridge = runner.bridge
+        self._anatomy = anatomy = runner.anatomy
+        self.kind, self.sources = anatomy.kind, cast(Sources | None, None)
         self.name, self.revision, self.identity = findings.name, findings.revision, findings.identity
-        self.n_layers, self.n_heads = runner.n_layers, int(getattr(bridge.cfg, "n_heads", 0) or 0)
-        self.d_model, self.vocab, self.context = parameters.width(bridge), len(bridge.W_E), int(bridge.cfg.n_ctx)
+        self.n_layers, self.n_heads = runner.n_layers, anatomy.n_heads
+        self.d_model, self.vocab, self.context = anatomy.width, len(anatomy.embedding), anatomy.context
         self.device, self.dtype = runner.device, runner.dtype
-        self.default_bos = bool(bridge.cfg.default_prepend_bos)
+        self.default_bos = anatomy.default_bos
         self.hooks = runner.user_code.places  # where the caller's own code is
 
     def __repr__(self) -> str:
@@ -59,29 +62,51 @@ class Model(HasTokenizer):
 
     def facts(self) -> dict[str, Any]:
         """What a cache keeps about its model."""
+        unusual: dict[str, Any] = {"hooks": self.hooks} if self.hooks else {}
+        unusual |= {} if self._anatomy.is_summed else {"normed_stream": True}
         return {
             "model": self.name,
             "fingerprint": self.identity.fingerprint,
-            "architecture": str(self._bridge.cfg.architecture),
+            "architecture": self._anatomy.architecture,
+            "kind": self.kind,
             "revision": self.revision,
             "branch": self._found.branch,
             "model_dtype": str(self.dtype).removeprefix("torch."),
-            "compatibility_mode": bool(self._bridge.compatibility_mode),
+            "compatibility_mode": self._anatomy.compatibility_mode,
             "n_layers": self.n_layers,
             "n_heads": self.n_heads,
             "d_model": self.d_model,
-            "residual_multiplier": parameters.residual_multiplier(self._bridge),
-        } | ({"hooks": self.hooks} if self.hooks else {})
+            "residual_multiplier": self._anatomy.residual_multiplier,
+        } | unusual
+
+    def reading(self, sources: Sequence[np.ndarray] | None) -> "Model":
+        """An encoder-decoder whose encoder reads these ids: a batch's `prompts` say which. None changes nothing."""
+        if sources is None:
+            return self
+        bound = copy.copy(self)
+        bound.sources, vars(bound)["_origin"] = Sources(sources), self  # which is dismantled once it is dropped
+        return bound
 
     @property
     def config(self) -> Any:
         """Its `transformers` config."""
-        return self._bridge.original_model.config
+        return self._anatomy.model.config
 
     @property
     def end_tokens(self) -> list[int]:
-        settings = getattr(self._bridge.original_model, "generation_config", None) or self.config
-        return [] if settings.eos_token_id is None else np.atleast_1d(settings.eos_token_id).tolist()
+        return self._special_tokens("eos")
+
+    @property
+    def decoder_start(self) -> np.ndarray:
+        """An encoder-decoder's start token, and any that its own generation always puts next."""
+        if not (start := self._special_tokens("decoder_start")):
+            raise ValueError(f"{self.name!r} does not say how its decoder starts. Set its decoder_start_token_id.")
+        return np.array(start + self._special_tokens("forced_bos"), np.int32)
+
+    def _special_tokens(self, role: str) -> list[int]:
+        settings = getattr(self._anatomy.model, "generation_config", None) or self.config
+        ids = getattr(settings, f"{role}_token_id", None)
+        return [] if ids is None else np.atleast_1d(ids).tolist()
 
     @functools.cached_property
     def rotary_switch(self) -> int:
@@ -89,12 +114,16 @@ class Model(HasTokenizer):
         rotary = getattr(self.config, "rope_parameters", None) or {}
         return rotary.get("original_max_position_embeddings", 0) if rotary.get("rope_type") == "longrope" else 0
 
+    def may_look_ahead(self, length: int) -> bool:
+        """Whether the start of a sequence this long could depend on its end."""
+        return bool(self.hooks) or self.kind == "masked" or 0 < self.rotary_switch < length
+
     def needs_whole_passes(self, length: int) -> bool:
-        """Whether a pass over part of a sequence this long could differ from that part of a whole pass."""
-        return bool(self.hooks) or 0 < self.rotary_switch < length
+        """Whether a pass over such a sequence cannot go on from another's keys and values."""
+        return self.kind != "decoder" or self.may_look_ahead(length)
 
     def own_tokenizer(self) -> Any:
-        given = self._bridge.tokenizer
+        given = getattr(self._anatomy.root, "tokenizer", None)
         return self.once("tokenizer", self._found.find_tokenizer) if given is None else given
 
     def encoder(self, tokenizer: Any) -> Encoder | None:
@@ -110,9 +139,17 @@ class Model(HasTokenizer):
 
     def run(self, batch: Batch, taps: Sequence[Tap] = (), **options: Any) -> Float[Tensor, "batch position d_model"]:
         """The final state of `batch`, with `taps` called on the way. The options are those of `Runner.run`."""
+        batch = self._with_sources(batch)
         if self.hooks and self._has_unseen_hooks:
             self._compare_with_own(batch, user_hooks=True)
         return self._runner.run(batch, taps, late_patterns=self._found.late_patterns, **options)
+
+    def _with_sources(self, batch: Batch) -> Batch:
+        if self.kind != "encoder-decoder":
+            return batch
+        if self.sources is None or (batch.prompts < 0).any():
+            raise AssertionError("A pass of an encoder-decoder must say which prompts its encoder reads.")
+        return batch._replace(sources=self.sources)
 
     def start_at(self, layer: int, stream: Tensor) -> Start:
         return Start(layer, stream, self.once("block", lambda: self._runner.block_form(checks.probe_batch(self.vocab))))
@@ -122,7 +159,7 @@ class Model(HasTokenizer):
 
     def readout_numbers(self) -> Numbers:
         def numbers() -> Numbers:
-            arrays, settings = parameters.readout_numbers(self._bridge)
+            arrays, settings = self._anatomy.readout_numbers()
             tables = {name: x for name, x in arrays.items() if isinstance(x, Tensor) and not self._found.owned}
             return arrays | {name: _stacked([table])[0] for name, table in tables.items()}, settings
 
@@ -132,26 +169,26 @@ class Model(HasTokenizer):
         """The site's vectors in each layer, which will never change: the model's own, or a copy that caches share."""
         if self._found.owned:
             return [self._weight(site, layer) for layer in layers]
-        held, copy = self._found.remembered.get(site.name, ([], None))
+        held, stack = self._found.remembered.get(site.name, ([], None))
         start = held.index(layers[0]) if layers[0] in held else 0
         if held[start : start + len(layers)] != layers:
-            start, copy = 0, _stacked([self._weight(site, layer) for layer in layers])
-            self._found.remembered[site.name] = layers, copy
-        return copy[start : start + len(layers)]
+            start, stack = 0, _stacked([self._weight(site, layer) for layer in layers])
+            self._found.remembered[site.name] = layers, stack
+        return stack[start : start + len(layers)]
 
     def _weight(self, site: Site, layer: int) -> Any:
-        return self.once((site.name, layer), lambda: parameters.site_weight(self._bridge, site, layer))
+        return self.once((site.name, layer), lambda: self._anatomy.weight(site, layer))
 
     def attention_scale(self, layer: int) -> float | None:
-        return parameters.attention_scale(self._bridge, layer)
+        return self._anatomy.attention_scale(layer)
 
     def sublayer_numbers(self, writer: Site, layer: int) -> Numbers:
-        return self.once((writer.sublayer, layer), lambda: parameters.sublayer_numbers(self._bridge, writer, layer))
+        return self.once((writer.sublayer, layer), lambda: self._anatomy.sublayer_numbers(writer, layer))
 
     def site_shape(self, site: Site, layers: Sequence[int]) -> tuple[int, ...]:
         """The sizes of the site's own axes. A pattern has its heads alone."""
         if not site.weight:
-            return (self.n_heads if site.space is None else self.d_model,)
+            return (self.n_heads if site.is_pattern else self.d_model,)
         shapes = {tuple(self._weight(site, layer).shape[:-1]) for layer in layers}
         if len(shapes) > 1:
             raise ValueError(
@@ -190,7 +227,7 @@ class Model(HasTokenizer):
         """Refuse a model or a site that does not compute what the lenses assume. The caller's hooks get `prompt`."""
         found = self._found
         if found.probe_state is None:
-            found.probe_state = self._compare_with_own(checks.forked_batch(self.vocab), user_hooks=False)
+            found.probe_state = self._compare_with_own(checks.forked_batch(self.vocab, self.kind), user_hooks=False)
         for site in sites:
             self.require(site, layers)
         names = dict.fromkeys(name for site in sites for name in (site.name, *site.weights_needed))
@@ -203,7 +240,7 @@ class Model(HasTokenizer):
             verdicts, final = checks.mismatches(self._runner, batch, unknown)
             if not found.is_causal:
                 final = checks.probe(self._runner, batch, ())[1] if final is None else final
-                checks.require_causal(self.name, found.probe_state[0], final[0])
+                checks.require_causal(self.name, self.kind, found.probe_state[1], final[0])
             found.is_causal, found.verdicts = True, found.verdicts | verdicts
         asked = {site.name for site in sites}
         self._require_sound({place: found.verdicts[place] for place in places if place[0] in asked})
@@ -213,7 +250,8 @@ class Model(HasTokenizer):
         weighted = [place for place in places if SITES[place[0]].weight]
         if weighted and prompt is not None and self._runner.twins is not None and self._runner.user_code.hooks:
             # A hook on a `transformers` module may come between a weight and its site.
-            verdicts = checks.mismatches(self._runner, Batch.of([prompt]), weighted, user_hooks=True)[0]
+            batch = self._with_sources(Batch.of([prompt], [0]))
+            verdicts = checks.mismatches(self._runner, batch, weighted, user_hooks=True)[0]
             self._require_sound(verdicts, f" with your hooks at {', '.join(self.hooks[:5])}")
 
     def verify_writes(self, site: Site, layers: Sequence[int]) -> None:
@@ -221,12 +259,12 @@ class Model(HasTokenizer):
 
         def check() -> str | None:
             reason = write_checks.unreached(self._runner, site)
-            if reason and site.space is None and not write_checks.unreached(self._runner, site, late_patterns=True):
+            if reason and site.is_pattern and not write_checks.unreached(self._runner, site, late_patterns=True):
                 self._found.late_patterns, reason = True, None
             return reason
 
         self.verify([site], layers)
-        if site.space is None:
+        if site.is_pattern and site.keys(self.kind) != "source":
             try:
                 self.verify_writes(SITES["attn.q"], layers)
             except ValueError as error:
@@ -260,9 +298,9 @@ class Model(HasTokenizer):
             with torch.random.fork_rng(devices):
                 logits = self._own_logits(batch, user_hooks)
         remedy = "Use a supported architecture, with any adapter merged and any change to its attention undone."
-        if not user_hooks:
-            checks.require_causal(self.name, *logits)
-        else:
+        if not user_hooks and self.kind != "masked":
+            checks.require_causal(self.name, self.kind, *logits)
+        if user_hooks:
             remedy = (
                 f"Your code at {', '.join(self.hooks[:5])} acts where entoscope cannot follow. Move it onto a block, "
                 "an MLP, or attention's output projection."
@@ -283,7 +321,7 @@ class Model(HasTokenizer):
 def _stacked(tensors: list[Tensor]) -> Tensor:
     """A copy in host memory."""
     with torch.inference_mode(False):
-        copy = torch.empty((len(tensors), *tensors[0].shape), dtype=tensors[0].dtype, device="cpu")
-    for place, tensor in zip(copy, tensors, strict=True):
+        stack = torch.empty((len(tensors), *tensors[0].shape), dtype=tensors[0].dtype, device="cpu")
+    for place, tensor in zip(stack, tensors, strict=True):
         place.copy_(tensor)
-    return copy
+    return stack

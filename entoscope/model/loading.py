@@ -18,6 +18,7 @@ from entoscope.errors import argument, first_line
 from entoscope.kernels.devices import Device, free_memory, require_dtype, resolve_device
 from entoscope.memory import in_bytes
 from entoscope.model import checks, wrapping
+from entoscope.model.families import auto_class, kind_of
 from entoscope.model.identity import identify
 from entoscope.model.interface import Findings, Model
 from entoscope.model.passes import Runner, caller_logits, our_forwards
@@ -46,7 +47,7 @@ def load(
     device: Device = None,
     tokenizer: Any = None,
 ) -> Model:
-    """Load a causal language model, to go wherever a model does. It never runs code from the repository.
+    """Load a language model, to go wherever a model does. It never runs code from the repository.
 
     The result owns its weights. So it is checked once and never hashed again, its caches refer to its weights without
     copying them, and dropping it and its caches frees them.
@@ -104,19 +105,21 @@ def _load(source: Checkpoint, device: torch.device, tokenizer: Any) -> Model:
                 raise
             raise ValueError(f"The {_ADAPTER} of {source.name!r} names its base model. {error}") from error
         model = (_with_adapter(model, source) if base else model).to(device).requires_grad_(False)
-        probe = checks.forked_batch(len(model.get_input_embeddings().weight))
+        probe = checks.forked_batch(len(model.get_input_embeddings().weight), kind_of(model.config))
         with _loading(source):
             logits = [caller_logits(model, (), (), probe)]
         dtype = model.dtype
-        bridge = wrapping.wrap(model, source.name)
+        anatomy = wrapping.anatomy_of(model, source.name)
     if tokenizer is None:
         tokenizer = published_tokenizer([each[:2] for each in (source, base) if each])
     snapshot = checkpoint_folder(source.name, source.revision, _ADAPTER if base else "config.json")
     commit = snapshot.name if snapshot and not Path(source.name).is_dir() else ""
-    findings = Findings(source.name, identify(bridge), lambda: tokenizer, commit, source.revision or "main", owned=True)
-    modules = wrapping.named_modules(bridge.original_model, bridge)
-    forwards = our_forwards(bridge, dtype, modules, faster_forwards(modules))
-    runner = Runner(bridge, dtype, (), forwards, threading.RLock(), UserCode([], []), {})
+    findings = Findings(
+        source.name, identify(anatomy), lambda: tokenizer, commit, source.revision or "main", owned=True
+    )
+    modules = wrapping.named_modules(anatomy.model, anatomy.root)
+    forwards = our_forwards(anatomy, dtype, modules, faster_forwards(modules))
+    runner = Runner(anatomy, dtype, (), forwards, threading.RLock(), UserCode([], []), {})
     loaded = Model(runner, findings, lambda *_: logits.pop())
     weakref.finalize(loaded, _dismantle, list(modules)).atexit = False
     loaded.verify()
@@ -181,13 +184,13 @@ def _adapter_base(source: Checkpoint) -> Checkpoint | None:
 
 def _read(source: Checkpoint, device: torch.device, shown: str) -> Any:
     from safetensors import safe_open
-    from transformers import AutoModelForCausalLM, GenerationConfig
+    from transformers import GenerationConfig
 
     config, folder = load_config(source.name, source.revision), Path(source.name)
-    wrapping.require_decoder(config, shown)
+    loader = auto_class(config, shown)
     dtype = config.dtype if source.dtype == "auto" else getattr(torch, source.dtype)
     with _loading(source), torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(load_config(*source[:2]), trust_remote_code=False)
+        outline = loader.from_config(load_config(*source[:2]), trust_remote_code=False)
     require_dtype(dtype, device)
     _require_room(shown, outline.num_parameters(), dtype or torch.float32, device)
     options = {"dtype": dtype or "auto", "output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -201,7 +204,7 @@ def _read(source: Checkpoint, device: torch.device, shown: str) -> Any:
             if (folder / "generation_config.json").is_file():
                 model.generation_config = GenerationConfig.from_pretrained(folder)
         else:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = loader.from_pretrained(
                 source.name, revision=source.revision, trust_remote_code=False, **options
             )
             for parameter in model.parameters() if folder.is_dir() else ():
@@ -214,7 +217,7 @@ def _read(source: Checkpoint, device: torch.device, shown: str) -> Any:
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"The checkpoint {source.name!r} lacks {len(missing)} of a language model's weights, such as "
-            f"{missing[0]!r}, which would be left random. Use a checkpoint of the whole causal language model."
+            f"{missing[0]!r}, which would be left random. Use one with the head that predicts tokens."
         )
     return model
 

@@ -1,7 +1,6 @@
 """The one way to run a model: a pass over a batch, with taps."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,15 +9,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from entoscope.internals.of_torch import children, own_tensors
+from entoscope.internals.of_torch import own_tensors
 from entoscope.kernels.devices import plain_arithmetic
-from entoscope.model import parameters, precision
-from entoscope.model.hook_points import hook_point
-from entoscope.model.reaching import Deliver, Prepared, at_softmax, in_order, until_read
-from entoscope.model.taps import Batch, Start, Tap
+from entoscope.model import precision
+from entoscope.model.anatomy import Anatomy
+from entoscope.model.families import kind_of
+from entoscope.model.reaching import Prepared, at_softmax, in_order, until_read
+from entoscope.model.sources import plain_inputs
+from entoscope.model.taps import Batch, Deliver, Start, Tap
 from entoscope.model.user_code import Hook, UserCode, forwards_replaced, lent, muted
-from entoscope.model.wrapping import Bridge
-from entoscope.sites import BLOCK_OUTPUT
+from entoscope.sites import BLOCK_OUTPUT, SITES
 
 
 class _Finished(Exception):
@@ -26,14 +26,14 @@ class _Finished(Exception):
 
 
 class Runner:
-    """A bridge with all that is put on it for a pass, and taken off again afterwards.
+    """A model with all that is put on it for a pass, and taken off again afterwards.
 
     `twins` is None where the bridge is the caller's. Otherwise it holds our copy of each of the caller's modules.
     """
 
     def __init__(
         self,
-        bridge: Bridge,
+        anatomy: Anatomy,
         dtype: torch.dtype,
         modules: Iterable[nn.Module],
         forwards: Mapping[nn.Module, Callable[..., Any]],
@@ -41,13 +41,9 @@ class Runner:
         user_code: UserCode,
         twins: Mapping[int, nn.Module] | None,
     ) -> None:
-        self.bridge, self.user_code, self.twins, self.dtype = bridge, user_code, twins, dtype
-        self.device, self.n_layers = bridge.W_E.device, len(bridge.blocks)
+        self.anatomy, self.user_code, self.twins, self.dtype = anatomy, user_code, twins, dtype
+        self.device, self.n_layers = anatomy.embedding.device, len(anatomy.blocks)
         self._modules, self._forwards, self.lock = list(modules), forwards, lock
-
-    @functools.cached_property
-    def hooks(self) -> dict[str, Any]:
-        return self.bridge.hook_dict
 
     def run(
         self,
@@ -63,12 +59,12 @@ class Runner:
         stop_early: bool = False,
         **inputs: Any,
     ) -> Float[Tensor, "batch position width"]:
-        """The final state, or with `logits` the bridge's own logits. `inputs` go to the model.
+        """The final state, or with `logits` the model's own logits. `inputs` go to the model.
 
         With a `start`, earlier blocks and their taps are left out. `late_patterns` taps attention at its softmax.
         With `stop_early` it ends once each tap that reads has read, and its result means nothing.
         """
-        final: list[Tensor] = []
+        anatomy, final = self.anatomy, list[Tensor]()
 
         def finish(state: Tensor, batch: Batch) -> None:
             final.append(state)
@@ -82,24 +78,26 @@ class Runner:
             if start.layer == self.n_layers:
                 return stream
             taps, output = [tap for tap in taps if tap.layer >= start.layer], start.as_output(stream)
-            skipped = dict.fromkeys(list(self.bridge.blocks)[: start.layer], lambda *_, **__: output)
+            skipped = dict.fromkeys(anatomy.blocks[: start.layer], lambda *_, **__: output)
         taps = until_read(taps, finish) if stop_early else taps
         reading = {tap.act for tap in taps}
         taps = taps if logits else [*taps, Tap(BLOCK_OUTPUT, self.n_layers - 1, finish)]
-        taps = in_order(taps, under_hooks=user_hooks and bool(self.user_code.places))
+        under_hooks = user_hooks and bool(self.user_code.places)
+        taps = in_order(taps, under_hooks=under_hooks, is_summed=anatomy.is_summed)
         for act in (tap.act for tap in taps if isinstance(tap.act, Prepared)):
             act.prepare(batch)
-        calls, late = [0] * len(taps), dict[nn.Module, list[Deliver]]()
+        calls, late = [0] * len(taps), dict[Any, list[Deliver]]()
         with self.prepared(in_float32=in_float32, user_hooks=user_hooks), contextlib.ExitStack() as stack:
+            forward = anatomy.bind(batch, inputs, is_usual=not (under_hooks or in_float32))
             for index, tap in enumerate(taps):
                 deliver = self._deliverer(tap, batch, calls, index)
-                if late_patterns and tap.site.space is None:
-                    late.setdefault(self.bridge.blocks[tap.layer].attn, []).append(deliver)
-                else:
-                    stack.enter_context(self._hooked(tap, deliver))
+                if (late_patterns or anatomy.patterns_at_softmax) and tap.site.is_pattern:
+                    late.setdefault(anatomy.attention(tap.site, tap.layer), []).append(deliver)
+                elif point := anatomy.point(tap.site, tap.layer):
+                    stack.enter_context(point(deliver))
             stack.enter_context(forwards_replaced(skipped | {each: at_softmax(each, late[each]) for each in late}))
             with contextlib.suppress(_Finished), torch.set_grad_enabled(gradients):
-                final.append(self.bridge(batch.tokens.to(self.device), **{"use_cache": False} | inputs))
+                final.append(forward())
         for tap, count in zip(taps, calls, strict=True):
             if count != 1 and not (stop_early and not count and (tap.writes or tap.act not in reading)):
                 raise UnreachedSite(tap, count)
@@ -108,7 +106,7 @@ class Runner:
     def block_form(self, batch: Batch) -> Callable[[Tensor], Any]:
         """How to give a stream as a block would. Some return it first in a tuple."""
         seen: list[Any] = []
-        with self.lock, self.bridge.blocks[0].register_forward_hook(lambda *call: seen.append(call[-1])):
+        with self.lock, self.anatomy.blocks[0].register_forward_hook(lambda *call: seen.append(call[-1])):
             self.run(batch, logits=self.n_layers == 1, user_hooks=False)
         others = None if isinstance(seen[0], Tensor) else len(seen[0]) - 1
         return lambda stream: stream if others is None else (stream, *[None] * others)
@@ -128,7 +126,7 @@ class Runner:
             yield
 
     def _deliverer(self, tap: Tap, batch: Batch, calls: list[int], index: int) -> Deliver:
-        factor = parameters.residual_multiplier(self.bridge) if tap.site.scaled else 1.0
+        factor = self.anatomy.residual_multiplier if tap.site.scaled else 1.0
         thread = threading.current_thread()
 
         def deliver(value: Tensor, hook: Any = None) -> Tensor | None:
@@ -143,16 +141,6 @@ class Runner:
             return new.flatten(0, 1) if value.ndim == 2 else new
 
         return deliver
-
-    @contextlib.contextmanager
-    def _hooked(self, tap: Tap, deliver: Deliver) -> Iterator[None]:
-        point = hook_point(self.hooks, tap.site, tap.layer)
-        handle = point.add_hook(deliver)
-        try:
-            yield
-        finally:
-            handle.hook.remove()
-            point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
 
 
 class UnreachedSite(ValueError):
@@ -178,7 +166,7 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def our_forwards(
-    bridge: Bridge,
+    anatomy: Anatomy,
     dtype: torch.dtype,
     modules: Iterable[nn.Module],
     faster: Mapping[int, Any],
@@ -190,7 +178,8 @@ def our_forwards(
     if dtype in precision.HALF:
         wide = (m for m in modules if getattr(own_tensors(m)[0].get("weight"), "dtype", None) == torch.float32)
         forwards = {module: precision.with_wide_weights(module, dtype) for module in wide if wide_weights}
-        attentions = (children(block).get("attn") for block in bridge.blocks)
+        patterns = [site for site in SITES.values() if site.is_pattern]
+        attentions = (anatomy.attention(site, layer) for site in patterns for layer in range(len(anatomy.blocks)))
         forwards |= {m: precision.with_wide_scores(m) for m in attentions if m is not None and "forward" not in vars(m)}
     return forwards
 
@@ -200,4 +189,4 @@ def caller_logits(model: Any, modules: Iterable[nn.Module], silenced: Sequence[H
     is_half = any(parameter.dtype in precision.HALF for parameter in model.parameters())
     arithmetic = precision.InFloat32() if is_half else contextlib.nullcontext()
     with evaluating(modules), muted(silenced), plain_arithmetic(), arithmetic:
-        return model(input_ids=batch.tokens.to(model.device), use_cache=False)[0]
+        return model(**plain_inputs(kind_of(model.config), batch, model.device))[0]

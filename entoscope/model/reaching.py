@@ -8,10 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from entoscope.model.taps import Batch, Tap
+from entoscope.model.taps import Batch, Deliver, Tap
 from entoscope.sites import BLOCK_OUTPUT, SITES
-
-Deliver = Callable[[Tensor], Tensor | None]
 
 _ORDER = {name: i for i, name in enumerate(SITES)}
 _MIDDLE, _LAST_PART = SITES["resid.mid"], SITES["mlp.out"]
@@ -28,9 +26,9 @@ class Prepared:
         return self.act(value, batch)
 
 
-def in_order(taps: Sequence[Tap], *, under_hooks: bool) -> list[Tap]:
+def in_order(taps: Sequence[Tap], *, under_hooks: bool, is_summed: bool) -> list[Tap]:
     """`taps` as a pass meets them, since two sites may share a hook point; with what carries their writes on."""
-    for layer in {tap.layer for tap in taps if tap.writes and tap.site == _MIDDLE}:
+    for layer in {tap.layer for tap in taps if tap.writes and tap.site == _MIDDLE and is_summed}:
         taps = (_through_last_part if under_hooks else _through_skip_connection)(taps, layer)
     return sorted(taps, key=lambda tap: _ORDER[tap.site.name])
 

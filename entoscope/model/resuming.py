@@ -27,7 +27,7 @@ class Baseline:
 
         self._model, self.batch, self._options = model, batch, options
         self._streams: list[Tensor] = []
-        self._mask, cache = mask_of(model, batch), DynamicCache()
+        self._mask, cache = batch.mask(model.device), DynamicCache()
         keep = [Tap(BLOCK_OUTPUT, layer, lambda x, _: self._streams.append(x)) for layer in range(model.n_layers)]
         self.final = model.run(batch, [*keep, *taps], past_key_values=cache, attention_mask=self._mask, **options)
         self._memories = [(layer.keys.contiguous(), layer.values.contiguous()) for layer in cache.layers]
@@ -102,10 +102,6 @@ def can_share(model: Model, length: int) -> bool:
 
 
 _SEEING_THE_MLP = {site for site in SITES.values() if site.sublayer == "mlp"} | {SITES["resid.mid"]}
-
-
-def mask_of(model: Model, batch: Batch) -> Tensor:
-    return torch.tensor(batch.positions >= 0, dtype=torch.int64, device=model.device)
 
 
 def _only_last(layer: int, kept: int, width: int) -> list[Tap]:

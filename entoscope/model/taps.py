@@ -10,13 +10,16 @@ from torch import Tensor
 
 from entoscope.sites import BLOCK_OUTPUT, Site
 
+Deliver = Callable[[Tensor], Tensor | None]  # is shown an activation, and may return one in its place
+
 
 class Batch(NamedTuple):
     """The tokens of one pass, and which prompt and position each is."""
 
     tokens: Int[Tensor, "batch position"]
-    prompts: Int[np.ndarray, " batch"]
+    prompts: Int[np.ndarray, " batch"]  # -1 where that does not matter
     positions: Int[np.ndarray, "batch position"]  # -1 on padding
+    sources: Any = None  # what an encoder read for each prompt; `Model.run` fills it in
 
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray], prompts: Any = None, *, on_left: bool = False) -> "Batch":
@@ -25,8 +28,11 @@ class Batch(NamedTuple):
         columns = np.arange(lengths.max()) - (lengths.max() - lengths) * on_left
         index = np.cumsum(lengths)[:, None] - lengths + columns.clip(0, lengths - 1)
         tokens = torch.from_numpy(np.concatenate(sequences, dtype=np.int64)[index])
-        prompts = np.arange(len(sequences)) if prompts is None else np.asarray(prompts)
+        prompts = np.full(len(sequences), -1) if prompts is None else np.asarray(prompts)
         return cls(tokens, prompts, np.where((columns >= 0) & (columns < lengths), columns, -1))
+
+    def mask(self, device: torch.device) -> Int[Tensor, "batch position"]:
+        return torch.tensor(self.positions >= 0, dtype=torch.int64, device=device)
 
 
 class Tap(NamedTuple):

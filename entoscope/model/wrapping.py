@@ -1,4 +1,4 @@
-"""Wrapping a `transformers` model in a TransformerBridge."""
+"""From a `transformers` model to its anatomy, which for a decoder takes a TransformerBridge."""
 
 import sys
 from typing import Any
@@ -7,8 +7,10 @@ from torch import nn
 
 from entoscope.errors import first_line
 from entoscope.internals.of_torch import children
-
-Bridge = Any  # a TransformerBridge; importing the class takes seconds
+from entoscope.model.anatomy import Anatomy
+from entoscope.model.bridged import Bridge, Bridged
+from entoscope.model.families import auto_class, kind_of
+from entoscope.model.plain import Plain
 
 
 def is_bridge(model: Any) -> bool:
@@ -28,22 +30,20 @@ def named_modules(*roots: nn.Module) -> dict[nn.Module, str]:
     return names
 
 
-def require_decoder(config: Any, name: str) -> None:
-    from transformers.models.auto import modeling_auto as auto
-
-    kind = None
-    if getattr(config, "is_encoder_decoder", False):
-        kind = "an encoder-decoder"
-    elif config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
-        kind = "an encoder-only"
-    if kind:
+def anatomy_of(model: Any, name: str) -> Anatomy:
+    """For a model that is ours to change."""
+    if kind_of(model.config) == "decoder":
+        return Bridged(_wrap(model, name))
+    try:
+        return Plain(model)
+    except (AttributeError, ValueError) as error:
         raise ValueError(
-            f"{name!r} is {kind} model ({config.model_type}), and entoscope reads decoder-only causal language "
-            "models. Use one such as 'gpt2'."
-        )
+            f"{name!r} ({type(model).__name__}) cannot be read: {first_line(error)} Use one that loads whole with "
+            f"{auto_class(model.config, name).__name__}."
+        ) from error
 
 
-def wrap(model: Any, name: str) -> Bridge:
+def _wrap(model: Any, name: str) -> Bridge:
     """A bridge around `model`, whose modules it rewrites. It gets no tokenizer, which it would change too."""
     import transformers
     from transformer_lens.model_bridge.sources import build_bridge_from_module

@@ -15,7 +15,7 @@ from entoscope.model import checks
 from entoscope.model.checks import Place
 from entoscope.model.passes import Runner
 from entoscope.model.taps import Batch, Tap
-from entoscope.sites import SITES, Site
+from entoscope.sites import SITES, WRITERS, Site
 
 
 def unreached(runner: Runner, site: Site, *, late_patterns: bool = False) -> str | None:
@@ -24,7 +24,9 @@ def unreached(runner: Runner, site: Site, *, late_patterns: bool = False) -> str
         with warnings.catch_warnings():  # the bridge warns of the very thing that is looked for
             warnings.filterwarnings("ignore", "A hook on .* returned a modified tensor")
             reason = _unreached(runner, site, late_patterns)
-        if not reason and site.name == "resid.mid":  # under the caller's hooks, the MLP's output carries it on
+        if (
+            not reason and site.name == "resid.mid" and runner.anatomy.is_summed
+        ):  # under the caller's hooks, the MLP's output carries it on
             return _unreached(runner, SITES["mlp.out"], late_patterns)
         return reason
     except Exception as error:  # a hook point of an untried architecture can fail in any way
@@ -41,28 +43,37 @@ def _unreached(runner: Runner, site: Site, late_patterns: bool) -> str | None:
     written = [(name, layer) for layer in layers for name in {site.name, *site.partners} if has(name, layer)]
     decided: dict[int, Place] = {}
     sums: list[list[Place]] = []
+    alike: list[Place] = []
     for layer in layers:
-        output = SITES.get(f"{site.sublayer}.out")
+        output = runner.anatomy.sites.get(f"{site.sublayer}.out")
         if site.decides:
             decided[layer] = site.decides[0], layer + site.decides[1]
         elif output and output.identity and has(output.name, layer):
             decided[layer] = output.name, layer
             sums.append([(name, layer) for name in (*output.identity.outputs, *output.identity.inputs)])
-        elif site.name != (before_norm := f"{site.sublayer}.out_pre_norm"):
-            decided[layer] = before_norm, layer
-        else:
-            return "its stream is not a sum of parts, so a write there cannot be followed"
+        elif site.name not in (outputs := _outputs(site)):
+            decided[layer] = outputs[0], layer
+        else:  # no sum to follow it by, so it must do what the same write to its heads or neurons does
+            alike.append((WRITERS[site.sublayer].name, layer))
     decided = {layer: place for layer, place in decided.items() if has(*place)}
+    if not all(has(*place) for place in alike):
+        return "its stream is not a sum of parts, so a write there cannot be followed"
 
-    ids = checks.probe_ids(len(runner.bridge.W_E))
+    ids = checks.probe_ids(len(runner.anatomy.embedding))
     batch = Batch.of([ids[:3], ids[3:], ids[[4, 0, 2]]])
-    before = checks.probe(runner, batch, [*written, *decided.values()])[0]
+    before = checks.probe(runner, batch, [*written, *alike, *decided.values()])[0]
 
     def write(name: str, layer: int) -> Tap:
         return Tap(SITES[name], layer, lambda x, _: before[name, layer].roll(shifts[layer], 0).to(x), writes=True)
 
     watched = [*decided.values(), *(place for terms in sums for place in terms)]
-    after = checks.probe(runner, batch, watched, [write(*place) for place in written], late_patterns=late_patterns)[0]
+    writes = [write(*place) for place in written]
+    after, final = checks.probe(runner, batch, watched, writes, late_patterns=late_patterns)
+    if alike:
+        others = [place for place in written if place[1] not in {layer for _, layer in alike}]
+        same = checks.probe(runner, batch, (), [write(*place) for place in (*alike, *others)])[1]
+        if not checks.gap(final, same) <= 10 * checks.tolerance():
+            return "a write there does not reach the stream"
     for layer, place in decided.items():
         if not checks.gap(after[place], before[place].roll(shifts[layer], 0)) <= 10 * checks.tolerance():
             return f"in layer {layer}, a write there does not wholly reach {place[0]}"
@@ -70,6 +81,12 @@ def _unreached(runner: Runner, site: Site, late_patterns: bool) -> str | None:
         if not checks.gap(torch.stack([after[term] for term in terms]).sum(0), after[total]) <= 10 * checks.tolerance():
             return f"in layer {total[1]}, a write there does not reach the stream"
     return None
+
+
+def _outputs(site: Site) -> tuple[str, ...]:
+    """Those of its sublayer, before and after any norm."""
+    identity = WRITERS[site.sublayer].identity
+    return identity.outputs if identity else ()
 
 
 def first_visible_keys(runner: Runner, layers: list[int], length: int) -> dict[int, np.ndarray]:
@@ -81,5 +98,5 @@ def first_visible_keys(runner: Runner, layers: list[int], length: int) -> dict[i
 
     taps = [Tap(SITES["attn.q"], layer, lambda q, _: torch.zeros_like(q), writes=True) for layer in layers]
     taps += [Tap(SITES["attn.pattern"], layer, functools.partial(look, layer)) for layer in layers]
-    runner.run(Batch.of([np.resize(checks.probe_ids(len(runner.bridge.W_E)), length)]), taps, user_hooks=False)
+    runner.run(Batch.of([np.resize(checks.probe_ids(len(runner.anatomy.embedding)), length)]), taps, user_hooks=False)
     return found

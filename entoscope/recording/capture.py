@@ -94,9 +94,11 @@ class Recorder:
         self.dtypes = {c: np.dtype("float32" if c.is_gradient else dtype) for c in captures}
         self._batch_size, self._seen, self.edits = batch_size, seen or {}, edits
         self.kept = {c: tokens.kept if c.positions is None else kept_tokens(tokens, c.positions) for c in captures}
-        distinct = {(id(kept), c.pairs): kept for c, kept in self.kept.items()}
+        patterns = {c: c.site if c.pairs else None for c in captures}
+        distinct = {(id(kept), patterns[c]): kept for c, kept in self.kept.items()}
         offsets = {key: tokens.keeping(kept).offsets(key[1]) for key, kept in distinct.items()}
-        self._offsets = {c: offsets[id(kept), c.pairs] for c, kept in self.kept.items()}
+        self._offsets = {c: offsets[id(kept), patterns[c]] for c, kept in self.kept.items()}
+        self._key_counts = {site: tokens.key_counts(site) for site in patterns.values() if site}
         self._starts = {c: offsets[tokens.starts] for c, offsets in self._offsets.items()}
         self.bytes_before = np.sum([self.starts(c) * c.row_size * self.dtypes[c].itemsize for c in captures], axis=0)
 
@@ -121,7 +123,8 @@ class Recorder:
 
         if self._objective:
             places = [place for c in self.captures if c.is_gradient for place in c.places]
-            for chosen in batches(model, lengths[first:stop], self._batch_size, most_tokens_for(model) // 2):
+            every = slice(first, stop)
+            for chosen in batches(model, lengths[every], self._batch_size, most_tokens_for(model) // 2, every):
                 batch = Batch.of([of_prompt(first + i) for i in chosen], first + np.array(chosen))
                 found = self._objective.gradients(model, batch, self.edits, places)
                 for tap in taps(batch, gradients=True):
@@ -145,7 +148,7 @@ class Recorder:
                     prefix.run(rest, taps(rest))
                     advance(int(lengths[prompts].sum()))
         left = np.setdiff1d(left, np.concatenate([left[:0], *(group for group, _ in sharing)]))
-        for prompts in (left[chosen] for chosen in batches(model, lengths[left], self._batch_size)):
+        for prompts in (left[chosen] for chosen in batches(model, lengths[left], self._batch_size, prompts=left)):
             batch = Batch.of(list(map(of_prompt, prompts)), prompts)
             model.run(batch, [*Editor(model, self.edits, prompts).taps(), *taps(batch)], **options)
             advance(int(lengths[prompts].sum()))
@@ -153,7 +156,7 @@ class Recorder:
 
     def _sharing(self, prompts: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
         """An edit may differ between prompts; and a pass that stops in the first block may leave no keys."""
-        if not self.edits and max(max(c.layers) for c in self.captures):
+        if not self.edits and self.model.kind == "decoder" and max(max(c.layers) for c in self.captures):
             for group, shared in shared_starts(list(map(self.tokens.of_prompt, prompts))):
                 if can_share(self.model, self.tokens.lengths[prompts[group]].max()):
                     yield prompts[group], shared
@@ -163,8 +166,9 @@ class Recorder:
         index = self.tokens.index(batch.prompts[:, None], batch.positions)
         wanted, rows = (index >= 0) & self.kept[capture][index], self._offsets[capture][index]
         if capture.pairs:
-            keys = np.arange(batch.positions.max() + 1)
-            wanted, rows = wanted[:, :, None] & (keys <= batch.positions[:, :, None]), rows[:, :, None] + keys
+            counts = np.where(index < 0, 0, self._key_counts[capture.site][index])
+            keys = np.arange(counts.max())
+            wanted, rows = wanted[:, :, None] & (keys < counts[:, :, None]), rows[:, :, None] + keys
         places, count = torch.from_numpy(rows[wanted] - self.starts(capture)[first]), len(batch.tokens) * wanted[0].size
         picks = {} if wanted.all() and count == wanted.size else {0: np.flatnonzero(wanted) % count}
         picks |= {1 + capture.site.axes.index(axis): held for axis, held in capture.units.items()}

@@ -37,8 +37,11 @@ class Objective(NamedTuple):
             extra = batch.tokens.shape[1] - own.tokens.shape[1]
             same = (functional.pad(own.tokens, (0, extra), value=-1) == batch.tokens).cummin(1).values.to(model.device)
             for place, gradient in found.gradients.items():
-                if SITES[place[0]].space is None:
-                    gradient = functional.pad(gradient.float(), (0, extra, 0, extra)) * same[:, None, :, None]
+                if SITES[place[0]].is_pattern:
+                    own_keys = SITES[place[0]].keys(model.kind) != "source"
+                    gradient = (
+                        functional.pad(gradient.float(), (0, extra * own_keys, 0, extra)) * same[:, None, :, None]
+                    )
                 else:
                     gradient = functional.pad(gradient.float().movedim(1, -1), (0, extra)).movedim(-1, 1)
                     gradient = torch.einsum("bp...,bp->bp...", gradient, same.float())

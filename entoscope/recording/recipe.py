@@ -37,7 +37,7 @@ def recipe_of(
         "libraries": [
             versions[f"{name}_version"] for name in ("entoscope", "torch", "transformers", "transformer_lens")
         ],
-        "prompts": digest(*run.inputs),
+        "prompts": digest(*run.inputs, *run.sources or ()),
         "answers": answers and digest(*answers),
         "sites": sorted(each.site.name for each in kept),
         "layers": layers,

@@ -15,7 +15,7 @@ from entoscope.hashing import digest
 from entoscope.interventions.editor import Editor
 from entoscope.interventions.edits import Edit, edit_nodes, edits_digest
 from entoscope.interventions.reading import Arrays, read_edits
-from entoscope.interventions.runs import run_of
+from entoscope.interventions.runs import Run, run_of
 from entoscope.kernels.devices import Device
 from entoscope.memory import require_memory
 from entoscope.model.forms import as_model
@@ -72,7 +72,7 @@ def record(
     """Run `model` on `prompts`, and keep the activations at `sites` with all that reading them needs.
 
     Args:
-        model: A hub name, a folder, the result of `load`, a `transformers` causal LM or a `TransformerBridge`.
+        model: A hub name, a folder, the result of `load`, a `transformers` language model or a `TransformerBridge`.
         prompts: A string, token ids or a chat, or any iterable of those; a table; the `Path` of a file; or a cache,
             which stands for its prompts with its edits. None records weights alone.
         sites: By default `resid.post`, or with no prompts every site that names a weight. A dict gives each its own
@@ -127,7 +127,12 @@ def record(
         }
     encoder = live.encoder(tokenizer)
     run = run_of(live, prompts, encoder, prepend_bos, truncate)
-    inputs, edits = run.inputs, run.edits
+    live, inputs, edits = live.reading(run.sources), run.inputs, run.edits
+    if answers is not None and live.kind == "masked":
+        raise ValueError(
+            f"{live.name!r} is a masked model, which reads a text whole and continues none. Leave answers out, and put "
+            "its mask token in the prompt."
+        )
     kept = [selection(live, site, own, len(inputs), layer=layer, position=position) for site, own in asked.items()]
     tails = None if answers is None else answer_ids(live, run, answers)
     room = generate if tails is None else np.array(list(map(len, tails)))
@@ -135,7 +140,7 @@ def record(
         live.verify()
         edits = [*edits, *read_edits(live, run, given, room=room)[0]]
     objective = None if gradients_of is None else read_objective(live, run, gradients_of)
-    if objective and tails and live.needs_whole_passes(max(run.lengths + room)):
+    if objective and tails and live.may_look_ahead(max(run.lengths + room)):
         raise ValueError(
             "With your own hooks, or a long-context rotary embedding, an answer can change the activations of its "
             f"prompt, and the gradients are taken without it. Record {live.name!r} with answers or with gradients_of."
@@ -168,8 +173,10 @@ def record(
             extended, seen = extend(
                 live, inputs, generate, places, lambda batch: Editor(live, edits, batch).taps(), batch_size, progress
             )
-        tokens = _tokens(inputs, extended, kept, are_answers=tails is not None)
-        all_tokens = digest(live.identity.weights, tokens.ids, tokens.lengths, *([run.lengths] if tails else []))
+        tokens = _tokens(run, extended, kept, are_answers=tails is not None)
+        all_tokens = digest(
+            live.identity.weights, tokens.ids, tokens.lengths, *([run.lengths] if tails else []), *run.sources or ()
+        )
         attrs["run"] = digest(all_tokens, live.identity.fingerprint, hook_mark(live) + (edits_digest(edits) or ""))
         attrs |= shared_positions(kept) or {}
         recorder = Recorder(live, tokens, captures, dtype, batch_size, seen, edits, objective)
@@ -205,10 +212,12 @@ def _checked_dtype(dtype: Any) -> str:
     return name
 
 
-def _tokens(prompts: list[np.ndarray], extended: list[np.ndarray], kept: list[Kept], *, are_answers: bool) -> Tokens:
+def _tokens(run: Run, extended: list[np.ndarray], kept: list[Kept], *, are_answers: bool) -> Tokens:
     ids, lengths = np.concatenate(extended), np.array([len(prompt) for prompt in extended])
-    added = np.concatenate([np.arange(len(b)) >= len(a) for a, b in zip(prompts, extended, strict=True)])
-    tokens = Tokens(ids, lengths, added, added & (not are_answers), added if are_answers else None)
+    added = np.concatenate([np.arange(len(b)) >= len(a) for a, b in zip(run.inputs, extended, strict=True)])
+    source = (np.concatenate(run.sources), np.array(list(map(len, run.sources)))) if run.sources else None
+    flags = added & (not are_answers), added if are_answers else None
+    tokens = Tokens(ids, lengths, added, *flags, kind=run.kind, source=source)
     distinct = kept[:1] if shared_positions(kept) is not None else kept
     return tokens.keeping(np.any([kept_tokens(tokens, each.positions) for each in distinct], axis=0))
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-TOKEN_AXES = ("prompt_index", "token_index", "row", "pair")
+TOKEN_AXES = ("prompt_index", "token_index", "source_index", "row", "pair")
 UNIT_AXES = ("head", "neuron")
 READOUT_AXES = ("vocab", "d_model")
 

@@ -13,7 +13,7 @@ ORACLE = Oracle(tiny.shared("Granite"))  # grouped-query, with a residual multip
 
 @pytest.fixture(scope="module")
 def cache():
-    return es.record(ORACLE.model, tiny.prompts(9, 4), list(es.SITES))
+    return es.record(ORACLE.model, tiny.prompts(9, 4), tiny.USUAL_SITES)
 
 
 @pytest.fixture(params=["plain", "factored", "plain, in small blocks"])

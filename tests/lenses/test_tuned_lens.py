@@ -17,7 +17,7 @@ READABLE += ["mlp.pre", "mlp.pre_linear", "mlp.post", "mlp.out"]
 
 @pytest.fixture(scope="module")
 def llama():
-    return es.record(tiny.shared("Llama"), tiny.prompts(6), list(es.SITES))
+    return es.record(tiny.shared("Llama"), tiny.prompts(6), tiny.USUAL_SITES)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_states_take_the_whole_translator_and_components_its_linear_part(
     assert_reads_as(es.tuned_lens(x, llama, tmp_path / "lens"), Oracle(tiny.shared("Llama")).logits(expected))
 
 
-@pytest.mark.parametrize("site", [site for site in es.SITES if site not in READABLE])
+@pytest.mark.parametrize("site", [site for site in tiny.USUAL_SITES if site not in READABLE])
 def test_other_sites_are_refused(llama, site):
     with pytest.raises(ValueError, match=f"'{site}'.*(logit lens|cannot be read out)"):
         es.tuned_lens(es.activations(llama, site), llama)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 import entoscope as es
 from tests import tiny
@@ -32,7 +31,7 @@ def shorter(cache, site, **options):
 def test_each_site_is_right_or_refused_with_its_reason(family):
     oracle, expected, cache = case(family)
     reasons = {"resid.mid": "in parallel", "mlp.pre_linear": "not gated|mixture of experts"}
-    for site in es.SITES:
+    for site in tiny.USUAL_SITES:
         if site in expected:
             assert_close(shorter(cache, site), expected[site])
         else:
@@ -80,7 +79,7 @@ def test_the_manuals_table_of_architectures_is_true():
     page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text(encoding="utf-8").partition("\n## ")[0]
     header, _, *rows = [line.strip("|").split("|") for line in re.findall(r"^\|.*", page, re.M)]
     sites = [re.findall(r"`(.*?)`", cell) for cell in header[1:]]
-    sites[0] = [site for site in es.SITES if not any(site in others for others in sites[1:])]
+    sites[0] = [site for site in tiny.USUAL_SITES if not any(site in others for others in sites[1:])]
     table = {
         row[0].strip(): {site for names, cell in zip(sites, row[1:], strict=True) if "yes" in cell for site in names}
         for row in rows
@@ -125,16 +124,6 @@ def test_opt_350ms_layout_is_read_where_it_can_be():
     for site, reason in [("embed", "narrower"), ("resid.mid", "not a sum"), ("mlp.out", "not a sum")]:
         with pytest.raises(ValueError, match=reason):
             es.record(oracle.model, PROMPTS, site)
-
-
-@pytest.mark.parametrize(("kind", "message"), [("bert", "an encoder-only"), ("t5", "an encoder-decoder")])
-def test_encoders_are_refused(kind, message, tmp_path):
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 20}
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes))
-    model.save_pretrained(tmp_path)
-    for form in (model, tmp_path):
-        with pytest.raises(ValueError, match=message):
-            es.record(form, [1, 2])
 
 
 def test_a_model_that_computes_something_else_is_refused():

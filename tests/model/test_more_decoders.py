@@ -24,7 +24,7 @@ _JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "num
 _MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
 _LLAMA_4 = {"intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 4}
 _GEMMA_4 = {"global_head_dim": 8, "vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8}
-_BEYOND_THE_STREAM = " ".join(site for site in es.SITES if site not in ("embed", "resid.pre", "resid.post"))
+_BEYOND_THE_STREAM = " ".join(site for site in tiny.USUAL_SITES if site not in ("embed", "resid.pre", "resid.post"))
 
 # With the sites that each lacks in layer 1.
 FAMILIES = {
@@ -94,7 +94,7 @@ def test_the_stream_is_read_and_patched_as_on_the_plain_model(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_site_passes_its_check_or_is_refused_with_the_reason(family):
     lacking = FAMILIES[family][2].split()
-    es.record(built(family), PROMPTS, [site for site in es.SITES if site not in lacking], layer=1)
+    es.record(built(family), PROMPTS, [site for site in tiny.USUAL_SITES if site not in lacking], layer=1)
     for site in lacking:
         with pytest.raises(ValueError, match=f"'{site}'.*: .* Choose another site"):
             es.record(built(family), PROMPTS, site, layer=1)

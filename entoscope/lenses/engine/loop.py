@@ -13,6 +13,7 @@ from torch import Tensor
 from entoscope.cache import layout
 from entoscope.cache.ownership import require_own_values
 from entoscope.kernels.devices import Device, plain_arithmetic, resolve_device, sized_for
+from entoscope.kernels.heads import has_head
 from entoscope.kernels.projections import join
 from entoscope.kernels.readout import Readout, factoring_pays
 from entoscope.kernels.reducer import Query, Reference, reduce_vocabulary
@@ -78,6 +79,7 @@ class _Reader:
         affine = job.route.translators is not None and SITES[str(job.route.site)].tuned == "state"
         # KL needs a full product for the final state in any case, and only the plain route shares it between heads.
         self._may_factor = bool(job.report) and "d_model" not in x.dims and not affine and not self._kl
+        self._may_factor &= not (job.route.norm and has_head(cache["readout"].attrs))
         self._reduce = (
             reduce_distinct if max(x.sizes.get(dim, 1) for dim in ("prompt", "row")) > 1 else reduce_vocabulary
         )

@@ -39,8 +39,10 @@ def route_readout(route: Route, cache: xr.DataTree, device: torch.device) -> Rea
     if route.norm and route.projection == "unembedding":
         return model_readout(cache, device)
     matrix = shared_matrix(layout.token_matrix(cache, route.projection), device)
-    # The bias, logit scale and cap belong to the unembedding.
-    return Readout(matrix, model_readout(cache, device).norm if route.norm else None, scale=route.scale)
+    if not route.norm:
+        return Readout(matrix, scale=route.scale)
+    own = model_readout(cache, device)  # whose bias, logit scale and cap belong to the unembedding
+    return Readout(matrix, own.norm, scale=route.scale, head=own.head)
 
 
 class Projector:
