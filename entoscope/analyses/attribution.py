@@ -15,6 +15,7 @@ from entoscope.cache.selectors import Position
 from entoscope.cache.views import read_rows
 from entoscope.kernels.attribution import dot, neuron_shares, through_norm
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
+from entoscope.kernels.heads import has_head
 from entoscope.kernels.norms import build_norm
 from entoscope.kernels.readout import mean_token
 from entoscope.lenses.targets import Targets, in_prompt_order, row_tokens
@@ -24,6 +25,7 @@ from entoscope.store.reading import plain
 from entoscope.text.labels import data_array
 
 _ROWS = 2048  # at a time
+_INSTEAD = "Measure what a part does with patch."
 
 
 def attribute(
@@ -44,14 +46,16 @@ def attribute(
     `neurons`, by neuron, and `bias`. The scales of the final norm and any post-norms are held fixed, and `total` is
     taken before any soft cap. `target` and `versus` are one token, or a list or DataArray with one for each prompt.
 
-    An edited run has the further part `edits`: what they put into the stream past the heads and MLPs as recorded.
+    An encoder-decoder has the further part `cross`, by layer and head. A run with edits or your own hooks has `edits`:
+    what they put into the stream past the heads and MLPs as recorded.
 
-    The cache needs every layer of `embed`, `attn.z` and `mlp.out`, or `mlp.post` for neurons.
+    The cache needs every layer of `embed`, `attn.z`, any `cross.z`, and `mlp.out`, or `mlp.post` for neurons.
     """
     if not isinstance(centre, bool | np.bool_):
         raise ValueError(f"centre={centre!r} is not True or False. To measure from another token, give versus=.")
     cache = plain(cache)
-    mlp_site, tokens = _mlp_site(cache, neurons), Tokens.of(cache)
+    _require_linear(cache)
+    sites, tokens = _sites_of_parts(cache, neurons), Tokens.of(cache)
     layout.final_states(cache, "attribute")
     position = selectors.kept_position(cache.attrs) if position is None else position
     chosen_rows = select_rows(cache, tokens, np.arange(len(tokens.lengths)), position)
@@ -68,13 +72,17 @@ def attribute(
     for start in range(0, len(wanted), _ROWS):
         part = wanted[start : start + _ROWS]
         chosen = [each.values.ravel()[part] for each in ids.values()]
-        for name, values in _split(cache, cells.values.ravel()[part], chosen, mean, mlp_site, neurons).items():
+        for name, values in _split(cache, cells.values.ravel()[part], chosen, mean, sites, neurons).items():
             if name not in results:
                 require_memory(cells.size * values[0].nbytes, f"The result's {name}", "Choose fewer positions.")
                 results[name] = np.full((cells.size, *values.shape[1:]), np.nan, np.float32)
             results[name][part] = values.numpy()
 
-    inner = {"attention": ("layer", "head"), "mlp": ("layer", "neuron") if neurons else ("layer",)}
+    inner = {
+        "attention": ("layer", "head"),
+        "cross": ("layer", "head"),
+        "mlp": ("layer", "neuron") if neurons else ("layer",),
+    }
     variables = {
         name: ((*dims, *inner.get(name, ())), values.reshape(*cells.shape, *values.shape[1:]))
         for name, values in results.items()
@@ -86,21 +94,31 @@ def attribute(
     return result.assign_coords(labels | {name: (dims, vocabulary.labels(each.values)) for name, each in ids.items()})
 
 
-def _mlp_site(cache: xr.DataTree, neurons: bool) -> str:
-    """The site that the MLPs' shares come from. Without its neurons, a bias cannot be followed through a post-norm."""
+def _require_linear(cache: xr.DataTree) -> None:
+    if cache.attrs.get("normed_stream") or has_head(cache["readout"].attrs):
+        cause = (
+            "normalises its stream after each sublayer" if cache.attrs.get("normed_stream") else "has a non-linear head"
+        )
+        raise ValueError(f"{cache.attrs['model']!r} {cause}, so a logit is not a sum of parts. {_INSTEAD}")
+
+
+def _sites_of_parts(cache: xr.DataTree, neurons: bool) -> dict[str, Site]:
+    """Without an MLP's neurons, a bias cannot be followed through a post-norm."""
     held = layout.recorded(cache, "activations")
     node = cache["sublayers"].children.get("mlp") if "sublayers" in cache.children else None
     hides_bias = (
         node and node.attrs["norm"] != "none" and any(layout.array(node, n).any() for n in ("bias", "norm_bias"))
     )
     site = "mlp.post" if neurons or hides_bias or ("mlp.out" not in held and "mlp.post" in held) else "mlp.out"
-    needed = ["embed", "attn.z", site]
+    parts = {"attention": "attn.z"} | ({"cross": "cross.z"} if layout.kind_of(cache) == "encoder-decoder" else {})
+    needed = ["embed", *parts.values(), site]
     if lacking := [name for name in needed if name not in held or not _is_whole(cache, name)]:
         raise ValueError(
             f"attribute needs every layer of {', '.join(needed)}, whole and at the same positions, and this cache "
-            f"lacks some or all of {', '.join(lacking)}. Use record(model, prompts, sites={needed})."
+            f"lacks some or all of {', '.join(lacking)}. Use record(model, prompts, sites={needed}). A hybrid, "
+            "some of whose layers have no attention, cannot be split so."
         )
-    return site
+    return {part: SITES[name] for part, name in (parts | {"mlp": site}).items()}
 
 
 def _is_whole(cache: xr.DataTree, site: str) -> bool:
@@ -126,7 +144,7 @@ def _split(
     rows: np.ndarray,
     tokens: list[np.ndarray],
     mean: dict[str, Tensor] | None,
-    mlp_site: str,
+    sites: dict[str, Site],
     neurons: bool,
 ) -> dict[str, Tensor]:
     readout, arrays = cache["readout"], layout.readout_arrays(cache)
@@ -144,7 +162,7 @@ def _split(
     total = dot(norm(final) if norm else final, asked) + bias
     direction, from_norm = through_norm(asked, norm, final)
     bias = bias + from_norm
-    shares: dict[Site, list[Tensor]] = {SITES["attn.z"]: [], SITES[mlp_site]: []}
+    shares: dict[Site, list[Tensor]] = {site: [] for site in sites.values()}
     for layer in range(cache.attrs["n_layers"]):
         for site, found in shares.items():
             x = read(f"activations/{site.name}/activation", layer=np.array([layer]))[0]
@@ -158,9 +176,22 @@ def _split(
                 from_bias = dot(own_bias * cache.attrs["residual_multiplier"], direction)
                 found.append(dot(x, direction) - from_bias)
             bias = bias + from_bias
-    attention, mlp = (rearrange(found, "layer row ... -> row layer ...") for found in shares.values())
-    embedding = dot(read("states/initial"), direction)
-    parts = {"embedding": embedding, "attention": attention, "mlp": mlp, "bias": bias}
-    if "edits" in cache.attrs:
-        parts["edits"] = total - sum(reduce(part, "row ... -> row", "sum") for part in parts.values())
+    parts = {"embedding": dot(read("states/initial"), direction)}
+    parts |= {name: rearrange(shares[site], "layer row ... -> row layer ...") for name, site in sites.items()}
+    parts["bias"] = bias
+    rest = total - sum(reduce(part, "row ... -> row", "sum") for part in parts.values())
+    if cache.attrs.keys() & {"edits", "hooks"}:
+        return {"total": total} | parts | {"edits": rest}
+    _require_little(rest, direction.norm(dim=1) * final.norm(dim=1) / final.shape[1] ** 0.5, parts, cache)
     return {"total": total} | parts
+
+
+def _require_little(rest: Tensor, usual: Tensor, parts: dict[str, Tensor], cache: xr.DataTree) -> None:
+    """What the parts leave over must be rounding. `usual` is the size of a logit that is no higher than chance."""
+    size = usual + sum(reduce(part.abs(), "row ... -> row", "sum") for part in parts.values())
+    is_half = {cache.attrs["dtype"], cache.attrs["model_dtype"]} & {"float16", "bfloat16"}
+    if (rest.abs() > (3e-2 if is_half else 2e-3) * size).any():
+        raise ValueError(
+            f"In {cache.attrs['model']!r}, the heads and MLPs miss a logit by {rest.abs().nan_to_num().max():.3g}: "
+            f"something else writes to its stream. {_INSTEAD}"
+        )

@@ -10,6 +10,7 @@ from einops import rearrange
 
 from entoscope.cache import layout
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
+from entoscope.kernels.heads import has_head
 from entoscope.kernels.norms import build_norm
 from entoscope.kernels.readout import mean_token
 from entoscope.lenses.targets import token_list
@@ -30,6 +31,11 @@ def token_directions(
     cache = plain(cache)
     ids, texts = token_list(tokens, cache, "tokens")
     arrays, settings = layout.readout_arrays(cache), cache["readout"].attrs
+    if has_head(settings):
+        raise ValueError(
+            f"{cache.attrs['model']!r} has a non-linear head, so no one direction raises a token's logit everywhere. "
+            "Record with gradients_of=, and use the gradient at your own prompt."
+        )
     directions = (to_tensor(arrays["unembedding"][ids]) - mean_token(arrays)["unembedding"]) * settings["logit_scale"]
     if norm := build_norm(arrays, settings):
         directions = norm.centred(directions * norm.gain)

@@ -10,6 +10,7 @@ from entoscope.cache.rows import lengths_of
 from entoscope.cache.views import read_rows
 from entoscope.errors import summarise
 from entoscope.kernels.devices import to_tensor
+from entoscope.sites import SITES
 
 
 def final_rows(x: xr.DataArray, cache: xr.DataTree, reference: xr.DataTree, measure: str) -> xr.Variable:
@@ -56,6 +57,13 @@ def _require_same_tokens(cache: xr.DataTree, reference: xr.DataTree) -> None:
     if not (layout.has_token_ids(cache) and layout.has_token_ids(reference)):
         raise ValueError("reference= needs both caches to know their tokens. Give cache_from_arrays tokens=.")
     ours, theirs = Tokens.of(cache), Tokens.of(reference)
+    if ours.kind != theirs.kind:
+        raise ValueError(f"reference= is of another kind of model ({theirs.kind}). Give a run of a {ours.kind} model.")
+    _require_same_ids(*(each.keys_of(SITES["cross.pattern"]) for each in (ours, theirs)))  # what any encoder read
+    _require_same_ids(ours, theirs)
+
+
+def _require_same_ids(ours: Tokens, theirs: Tokens) -> None:
     if np.array_equal(ours.lengths, theirs.lengths) and np.array_equal(ours.ids, theirs.ids):
         return
     count, remedy = len(ours.lengths), "Record both on the same tokens, with the same prepend_bos."

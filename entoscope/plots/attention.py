@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def plot_attention(pattern: xr.DataArray) -> "Figure":
-    """One head's `attn.pattern` for one prompt, or a `causal_mask`: a row for each query, a column for each key."""
+    """One head's pattern for one prompt, or a `causal_mask`: a row for each query, a column for each key."""
     if not isinstance(pattern, xr.DataArray) or "key_position" not in pattern.dims:
         raise ValueError("plot_attention takes an array over key_position. Pass activations(cache, 'attn.pattern').")
     if pattern.sizes.get("prompt", 1) > 1:

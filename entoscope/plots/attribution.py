@@ -19,14 +19,15 @@ _MOST_NEURONS = 30
 def plot_attribution(result: xr.Dataset, *, value: str = "attention") -> "Figure":
     """The result of `attribute`, averaged over its prompts and positions.
 
-    `value="attention"` is a grid of heads by layer. `"mlp"` is a bar for each layer or, where the result has neurons,
-    for the 30 that add or take away most. The subtitle gives the sum of each part, with `edits` for an edited run.
+    `value="attention"` is a grid of heads by layer, as is an encoder-decoder's `"cross"`. `"mlp"` is a bar for each
+    layer or, where the result has neurons, for the 30 that add or take away most. The subtitle gives each part's sum.
     Models and marks are not averaged: each is drawn, with its total.
     """
     if not isinstance(result, xr.Dataset) or "total" not in result:
         raise ValueError(f"This {type(result).__name__} is not an attribution. Pass the result of attribute.")
-    if value not in ("attention", "mlp") or value not in result:
-        raise ValueError(f"There is no {value!r} to draw. Use 'attention' or 'mlp'.")
+    drawable = [name for name in ("attention", "cross", "mlp") if name in result]
+    if value not in drawable:
+        raise ValueError(f"There is no {value!r} to draw. Use {' or '.join(map(repr, drawable))}.")
     result = with_model_names(result)
     apart = [dim for dim in PANELS if result["total"].sizes.get(dim, 1) > 1]
     averaged = [dim for dim in result["total"].dims if dim not in apart]
@@ -34,15 +35,16 @@ def plot_attribution(result: xr.Dataset, *, value: str = "attention") -> "Figure
     what = measured(result)
     what += " − mean" if what and result.attrs.get("logit_of") == "target − mean" else ""
     title = f"Attribution of the logit: {what or result.attrs.get('logit_of', 'target')}"
+    title += ", by cross-attention" * (value == "cross")
     title += f", mean of {rows} {'positions' if 'position' in result.dims else 'prompts'}" if rows > 1 else ""
-    parts = [name for name in ("attention", "mlp", "embedding", "bias", "edits") if name in mean]
+    parts = [name for name in (*drawable, "embedding", "bias", "edits") if name in mean]
     if apart:
         totals = (f"{_panel_name(each, apart)} {float(each):.2f}" for each in slices(mean["total"], apart))
         subtitle = "total: " + ", ".join(totals)
     else:
         subtitle = f"total {float(mean['total']):.2f}: " + ", ".join(f"{n} {float(mean[n].sum()):.2f}" for n in parts)
     shares = mean[value] if "layer" in mean[value].dims else mean[value].expand_dims("layer")
-    return style.figure((_heads if value == "attention" else _bars)(shares, apart, title, subtitle))
+    return style.figure((_bars if value == "mlp" else _heads)(shares, apart, title, subtitle))
 
 
 def _panel_name(panel: xr.DataArray, apart: list[str]) -> str:
