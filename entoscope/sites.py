@@ -13,10 +13,11 @@ class Identity(NamedTuple):
     """An equation between sites, which a model must obey before a lens relies on it.
 
     `sum`: the inputs add up to the output. `reads`: the output is the input through the site's weight. `writes`: the
-    input through the site's basis gives the outputs, before and after any norm.
+    input through the site's basis gives the outputs, before and after any norm. `routes`: the first input through the
+    experts, weighted by the second, gives the output.
     """
 
-    kind: Literal["sum", "reads", "writes"]
+    kind: Literal["sum", "reads", "writes", "routes"]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
@@ -84,6 +85,7 @@ _QKV = ("attn.q", "attn.k", "attn.v")
 _BLOCK_END = ("resid.post", 0)
 _STREAM = Identity("sum", ("resid.pre", "attn.out", "mlp.out"), ("resid.post",))
 _MIDDLE = Identity("sum", ("resid.pre", "attn.out"), ("resid.mid",))
+_ROUTES = Identity("routes", ("mlp.in", "mlp.router"), ("mlp.out_pre_norm",))
 
 
 def _weighted(name: str, title: str, weight: str, through: str, space: Literal["write", "match"] = "write") -> Site:
@@ -147,7 +149,16 @@ SITES = {
         ),
         Site("cross.out", "CROSS_OUT", "cross", tuned="component", identity=_STREAM, needs=("encoder",)),
         Site("mlp.in", "MLP_IN", "mlp"),
-        Site("mlp.router", "MLP_ROUTER", "mlp", ("expert",), None, needs=("experts",)),
+        Site(
+            "mlp.router",
+            "MLP_ROUTER",
+            "mlp",
+            ("expert",),
+            None,
+            identity=_ROUTES,
+            needs=("experts",),
+            partners=("mlp.in",),
+        ),
         _weighted("mlp.pre", "MLP_PRE", "W_gate", "mlp.post")._replace(partners=("mlp.pre_linear",)),
         _weighted("mlp.pre_linear", "MLP_PRE_LINEAR", "W_in", "mlp.post")._replace(
             needs=("neurons", "gated"), partners=("mlp.pre",)
@@ -160,6 +171,8 @@ SITES = {
 # The site through which each sublayer writes; and the stream, as it enters and leaves a block.
 WRITERS = {site.sublayer: site for site in SITES.values() if site.writes}
 BLOCK_INPUT, BLOCK_OUTPUT = SITES["resid.pre"], SITES["resid.post"]
+ROUTER = SITES["mlp.router"]
+NEURON_SITES = [site for site in SITES.values() if "neurons" in site.needs]  # whose weights an expert has too
 
 
 @functools.cache

@@ -256,7 +256,7 @@ def site_node(cache: xr.DataTree, kind: str, site: str) -> Any:
     require_whole(node, UNIT_AXES)
     require_whole(cache["readout"], ["d_model"])
     if ("layer" in node.coords and "layer" not in node.dims) or any(
-        node.sizes.get(axis) != node.attrs[axis] for axis in node.attrs.keys() & {"head", "neuron"}
+        node.sizes.get(axis) != node.attrs[axis] for axis in node.attrs.keys() & UNIT_AXES
     ):
         raise ValueError(
             f"The {kind} of {site!r} were sliced inside the cache, which loses their labels. Keep the cache whole, "

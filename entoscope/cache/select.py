@@ -13,6 +13,7 @@ from entoscope.cache.selectors import Position, Selector
 from entoscope.cache.views import PaddedView, PatternView
 from entoscope.errors import require_flag
 from entoscope.sites import Site, find_site, require_readable
+from entoscope.store.numbering import UNIT_AXES
 from entoscope.store.reading import CacheHandle, chunk_like, plain
 from entoscope.text.labels import data_array
 
@@ -28,6 +29,7 @@ def activations(
     position: Position = None,
     head: Selector = None,
     neuron: Selector = None,
+    expert: Selector = None,
     per_query_head: bool = False,
     packed: bool = False,
 ) -> xr.DataArray:
@@ -40,7 +42,7 @@ def activations(
     A dict of positions gives a `mark` dimension with its keys as labels. `packed=True` gives one `row` dimension in
     place of `prompt` and `position`, with no padding.
     """
-    units = {"layer": layer, "head": head, "neuron": neuron}
+    units = {"layer": layer, "expert": expert, "head": head, "neuron": neuron}
     return _selected(cache, "activations", site, prompt, position, units, packed, per_query_head)
 
 
@@ -53,10 +55,11 @@ def gradients(
     position: Position = None,
     head: Selector = None,
     neuron: Selector = None,
+    expert: Selector = None,
     packed: bool = False,
 ) -> xr.DataArray:
     """The gradient of each prompt's own metric at `site`, from `record(gradients_of=)`, labelled as activations are."""
-    units = {"layer": layer, "head": head, "neuron": neuron}
+    units = {"layer": layer, "expert": expert, "head": head, "neuron": neuron}
     return _selected(cache, "gradients", site, prompt, position, units, packed, False)
 
 
@@ -175,7 +178,7 @@ def _labelled(
     variable: xr.Variable, cache: xr.DataTree, site: Site, coords: dict[str, Any], per_query_head: bool
 ) -> xr.DataArray:
     """An axis that was selected by an int is dropped."""
-    dropped = {axis: 0 for axis in ("layer", "head", "neuron") if axis in coords and not coords[axis].ndim}
+    dropped = {axis: 0 for axis in ("layer", *UNIT_AXES) if axis in coords and not coords[axis].ndim}
     if per_query_head and site.shared_heads:
         coords = coords | {"per_query_head": np.array(True)}
     coords = coords | {"model": layout.scalar(cache.attrs["fingerprint"]), "site": layout.scalar(site.name)}

@@ -45,7 +45,7 @@ class PaddedView(LazyArray):
         self.shape = tuple(sizes[dim] for dim in self.dims)
 
     def _order(self, dims: Mapping[str, int]) -> tuple[str, ...]:
-        return tuple(dim for dim in ("prompt", "layer", "position", "head", "neuron") if dim in dims)
+        return tuple(dim for dim in ("prompt", "layer", "position", "expert", "head", "neuron") if dim in dims)
 
     def units(self, chosen: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """The node's path, and the labels of the layers, heads and neurons that these indices reach in the cache."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from entoscope.kernels.basis import Numbers
 from entoscope.kernels.devices import as_array
+from entoscope.model.experts import Experts
 from entoscope.model.taps import Batch, Deliver
 from entoscope.sites import Kind, Site, Trait, sites_of
 
@@ -75,6 +76,9 @@ class Anatomy(abc.ABC):
     @abc.abstractmethod
     def bind(self, batch: Batch, inputs: dict[str, Any], *, is_usual: bool) -> Callable[[], Tensor]:
         """A call that gives the logits. What does not depend on taps is run now, and if `is_usual`, may be kept."""
+
+    def experts(self, layer: int) -> Experts | None:
+        return None
 
     def post_norm(self, writer: Site, layer: int) -> Numbers:
         return norm_numbers(None, self.width)

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from entoscope.internals.of_torch import children
 from entoscope.kernels.basis import Numbers
 from entoscope.model.anatomy import Anatomy, Point, norm_numbers, token_tables
+from entoscope.model.experts import Experts
 from entoscope.model.taps import Batch, Deliver
-from entoscope.sites import SITES, WRITERS, Site, Trait
+from entoscope.sites import ROUTER, SITES, WRITERS, Site, Trait
 
 Bridge = Any  # a TransformerBridge; importing the class takes seconds
 
@@ -66,13 +67,24 @@ class Bridged(Anatomy):
                 return self.embedding.shape[1] != self.width
             case "neurons" | "gated":
                 return self.weight(SITES["mlp.pre_linear"] if trait == "gated" else WRITERS["mlp"], layer) is None
+            case "experts":
+                return self.experts(layer) is None
         return True
+
+    @functools.cached_property
+    def _experts(self) -> list[Experts | None]:
+        return [Experts.of(self._sublayer(ROUTER, layer)) for layer in range(len(self.blocks))]
+
+    def experts(self, layer: int) -> Experts | None:
+        return self._experts[layer]
 
     @functools.cached_property
     def _hooks(self) -> dict[str, Any]:
         return self._bridge.hook_dict
 
     def point(self, site: Site, layer: int) -> Point | None:
+        if site.name == ROUTER.name:
+            return experts.routing if (experts := self.experts(layer)) else None
         names = (f"blocks.{layer}.{name}" if site.layered else name for name in _NAMES.get(site.name, ()))
         return next((functools.partial(_hooked, self._hooks[name]) for name in names if name in self._hooks), None)
 

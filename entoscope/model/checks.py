@@ -21,7 +21,7 @@ from entoscope.kernels.readout import Readout
 from entoscope.model.passes import Runner, UnreachedSite
 from entoscope.model.sources import sources_of
 from entoscope.model.taps import Batch, Tap
-from entoscope.sites import BLOCK_OUTPUT, SITES, Kind, Site, Trait
+from entoscope.sites import BLOCK_OUTPUT, NEURON_SITES, ROUTER, SITES, Kind, Site, Trait
 
 Place = tuple[str, int]  # a site and a layer
 
@@ -29,10 +29,10 @@ _LACKS: dict[Trait, str] = {
     "sequential": "its attention and MLP run in parallel, so no state lies between them",
     "summed": "it normalises the residual stream itself after each sublayer, so the stream is not a sum of parts",
     "wide embedding": "its embedding is narrower than its residual stream",
-    "neurons": "its MLP is not one set of neurons (a mixture of experts, say)",
+    "neurons": "its MLP is not one set of neurons",
     "gated": "its MLP is not gated, so it has no linear branch",
     "encoder": "it is not an encoder-decoder, so it has no cross-attention",
-    "experts": "its MLP is not a mixture of experts",
+    "experts": "its MLP is not a weighted sum of the outputs of gated, unquantised experts",
 }
 
 
@@ -99,6 +99,11 @@ def missing_reason(runner: Runner, site: Site, layer: int) -> str | None:
     anatomy = runner.anatomy
     for trait in site.needs:
         if anatomy.lacks(trait, layer):
+            if trait == "neurons" and anatomy.experts(layer):
+                return (
+                    f"in layer {layer} it is not one set of neurons but a mixture of experts, which each see only some "
+                    "tokens. 'mlp.router' says which, and weights() gives their vectors from a recording with no prompts"
+                )
             return _LACKS[trait]
     if any(anatomy.point(SITES[name], layer) is None for name in anatomy.sites[site.name].checked_with):
         return f"TransformerLens has no hook for it in layer {layer}"
@@ -157,6 +162,8 @@ def _mismatch(runner: Runner, batch: Batch, site: Site, layer: int, seen: dict[P
         sources, prompts = sources_of(batch)
         keys = sources.lengths[prompts].max() if site.keys(anatomy.kind) == "source" else length
         expected: tuple[int, ...] = rows, anatomy.n_heads, length, keys
+    elif site.name == ROUTER.name and (experts := anatomy.experts(layer)):
+        expected = rows, length, experts.count
     else:
         expected = rows, length, *((anatomy.width,) if weight is None else weight.shape[:-1])
     if value.shape != expected:
@@ -168,7 +175,12 @@ def _mismatch(runner: Runner, batch: Batch, site: Site, layer: int, seen: dict[P
         for names in site.identity[1:]
     )
     first, total = site.identity.inputs[0], site.identity.outputs[0]
-    if weight is None:
+    if site.identity.kind == "routes":
+        if not (experts := anatomy.experts(layer)) or not experts.has_linear_branch():
+            return f"in layer {layer}, its experts have no linear branch"
+        terms = [anatomy.residual_multiplier * x for x in experts.terms(inputs[0], inputs[1], NEURON_SITES)]
+        claims = {f"{first} through the experts' weights, times {site.name} == {total}": terms or [0 * outputs[0]]}
+    elif weight is None:
         claims = {f"{' + '.join(site.identity.inputs)} == {total}": inputs}
     elif site.writes:
         numbers = anatomy.sublayer_numbers(site, layer)

@@ -20,7 +20,7 @@ from entoscope.model.identity import Identity
 from entoscope.model.passes import Runner
 from entoscope.model.sources import Sources
 from entoscope.model.taps import Batch, Start, Tap
-from entoscope.sites import BLOCK_OUTPUT, SITES, Site
+from entoscope.sites import BLOCK_OUTPUT, ROUTER, SITES, Site
 from entoscope.text.encoder import Encoder, HasTokenizer
 
 OwnLogits = Callable[[Batch, bool], Tensor]  # the caller's model on a batch, with their hooks or without
@@ -187,9 +187,12 @@ class Model(HasTokenizer):
 
     def site_shape(self, site: Site, layers: Sequence[int]) -> tuple[int, ...]:
         """The sizes of the site's own axes. A pattern has its heads alone."""
-        if not site.weight:
+        if site.name == ROUTER.name:
+            shapes: set[tuple[int, ...]] = {(each.count,) for each in map(self._anatomy.experts, layers) if each}
+        elif site.weight:
+            shapes = {tuple(self._weight(site, layer).shape[:-1]) for layer in layers}
+        else:
             return (self.n_heads if site.is_pattern else self.d_model,)
-        shapes = {tuple(self._weight(site, layer).shape[:-1]) for layer in layers}
         if len(shapes) > 1:
             raise ValueError(
                 f"Site {site.name!r} differs in size between layers. Record it with one {argument('layer')} at a time."

@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 TOKEN_AXES = ("prompt_index", "token_index", "source_index", "row", "pair")
-UNIT_AXES = ("head", "neuron")
+UNIT_AXES = ("expert", "head", "neuron")
 READOUT_AXES = ("vocab", "d_model")
 
 _SIZE = "whole_size"
