@@ -34,7 +34,8 @@ def wordpiece(lowercase=False):
 @functools.cache
 def roberta():
     """Also BART's. <s> 0, <pad> 1, </s> 2, <unk> 3, and <mask> 4, which swallows the space before it."""
-    merges = [(word[:i], word[i]) for word in _WORDS for i in range(1, len(word))]
+    merges = [(word[:i], word[i]) for word in reversed(_WORDS) for i in range(1, len(word))]
+    merges.sort(key=lambda pair: pair == ("a", "t"))  # or it would split "cat"
     merges = [*dict.fromkeys(merges), *(("Ġ", word) for word in _WORDS)]
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]

@@ -1,6 +1,7 @@
 """From words to positions in prompts, and to the tokens that start them."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,8 @@ from entoscope.text.spelled import Spelled, spelled_rows
 
 _OF_TOKENIZE = {"token", "str_token", "attention_mask", "special", "start", "end"}
 
+SourceOf = Callable[[int], Spelled | None]  # what the encoder read for a prompt, if there is one
+
 
 def find(
     cache_or_tokens: xr.DataTree | xr.Dataset,
@@ -27,16 +30,16 @@ def find(
     """Where a text lies in each prompt, as `record` counts positions, whatever the padding.
 
     Args:
-        cache_or_tokens: A cache, or the result of `tokenize`.
+        cache_or_tokens: A cache, or the result of `tokenize`. An encoder-decoder's cache has the decoder's tokens.
         texts: One text, or one for each prompt. An answer or generated text is searched if the prompt lacks it.
         token: The text's "first" or "last" token; or "all", for a boolean array over `(prompt, position)`.
         occurrence: Which, if it occurs more than once: 0 is the first and -1 the last. One, or one for each prompt.
     """
     if not isinstance(token, str) or token not in ("first", "last", "all"):
         raise ValueError(f"{argument('token', token)} is unknown. Use 'first', 'last' or 'all'.")
-    rows, prompts, lengths = _prompts_of(cache_or_tokens)
+    rows, prompts, lengths, source_of = _prompts_of(cache_or_tokens)
     asked = _for_each(texts, "texts", prompts), _for_each(occurrence, "occurrence", prompts)
-    first, last, given = np.array(list(map(_span, rows, prompts, *asked))).T
+    first, last, given = np.array(list(map(functools.partial(_span, source_of), rows, prompts, *asked))).T
     if token != "all":
         return xr.DataArray(first if token == "first" else last, {"prompt": prompts}, "prompt")
     # It reaches into answers only if it must, so that it also fits a run without them.
@@ -45,12 +48,12 @@ def find(
     return xr.DataArray((position >= first[:, None]) & (position <= last[:, None]), coords, ("prompt", "position"))
 
 
-def _prompts_of(source: Any) -> tuple[Iterable[Spelled], np.ndarray, dict[str, np.ndarray]]:
+def _prompts_of(source: Any) -> tuple[Iterable[Spelled], np.ndarray, dict[str, np.ndarray], SourceOf]:
     """The prompts, their labels, and the lengths by which an edit tells that a position means the same in its run."""
     if isinstance(source, xr.Dataset) and set(source) >= _OF_TOKENIZE and "position" in source.dims:
         source = source if "prompt" in source.dims else source.expand_dims("prompt")
         rows = spelled_rows(source)
-        return rows, source["prompt"].values, {"prompt_length": np.array([row.given for row in rows])}
+        return rows, source["prompt"].values, {"prompt_length": np.array([row.given for row in rows])}, lambda _: None
     if not isinstance(source, xr.DataTree):
         raise ValueError(
             f"A {type(source).__name__} cannot be searched. Give a cache, or the whole result of tokenize."
@@ -63,24 +66,36 @@ def _prompts_of(source: Any) -> tuple[Iterable[Spelled], np.ndarray, dict[str, n
             "tokens= and labels=."
         )
     labels, special = vocabulary.labels(tokens.ids), np.isin(tokens.ids, vocabulary.special_ids)
-    adds_space = vocabulary.adds_space()
+    rules = vocabulary.adds_space(), layout.kind_of(cache), vocabulary.word_rules
 
     def spelled() -> Iterator[Spelled]:
         for own, given in zip(map(slice, tokens.starts, tokens.starts[1:]), tokens.given_lengths, strict=True):
-            yield Spelled(tokens.ids[own], labels[own], special[own], given, adds_space)
+            yield Spelled(tokens.ids[own], labels[own], special[own], given, *rules)
+
+    def source_of(prompt: int) -> Spelled | None:
+        if tokens.sources is None:
+            return None
+        ids = tokens.sources[prompt]
+        return Spelled(ids, vocabulary.labels(ids), np.isin(ids, vocabulary.special_ids), len(ids), *rules)
 
     lengths = {"prompt_length": tokens.prompt_lengths}
     lengths |= {"given_length": tokens.given_lengths} if cache.attrs.get("generate") else {}
     lengths |= {} if tokens.answer is None else {"answer_length": tokens.lengths - tokens.prompt_lengths}
-    return spelled(), np.arange(len(tokens.lengths)), lengths
+    return spelled(), np.arange(len(tokens.lengths)), lengths, source_of
 
 
-def _span(row: Spelled, prompt: int, text: Any, occurrence: Any) -> tuple[int, int, int]:
+def _span(source_of: SourceOf, row: Spelled, prompt: int, text: Any, occurrence: Any) -> tuple[int, int, int]:
     if not isinstance(text, str) or not text:
         raise ValueError(f"The text for prompt {prompt} is {repr(text)[:60]}. Give a string that is not empty.")
     if occurrence is not None and not is_integer(occurrence):
         raise ValueError(f"{argument('occurrence', occurrence)} is not understood. Give a whole number.")
     spans = row.spans(text)
+    if not spans and (source := source_of(prompt)) and source.spans(text):
+        raise ValueError(
+            f"{text[:80]!r} is in what the encoder read for prompt {prompt}, but this cache's positions are the "
+            f"decoder's, whose tokens are {row.shown()}. For a key position of 'cross.pattern', use "
+            'find(tokenize(cache, prompts, padding_side="right"), ...).'
+        )
     if not spans:
         raise ValueError(
             f"{text[:80]!r} is not in prompt {prompt}, whose tokens are {row.shown()}. Check its case and its spaces."
@@ -105,18 +120,18 @@ def word_starts(cache: xr.DataTree, words: Any) -> xr.DataArray:
     if not isinstance(vocabulary, TokenizerVocabulary):
         raise ValueError("This cache has no tokenizer to split words with. Record it with tokenizer=, or use ids.")
     known: dict[str, list[int]] = {}
-    sets = []
+    sets, kind = [], layout.kind_of(cache)
     for prompt, own in enumerate(map(as_list, _for_each(words, "words", prompts))):
         if not own or not all(isinstance(word, str) and word.strip() for word in own):
             raise ValueError(f"The words for prompt {prompt} are {repr(own)[:60]}. Give strings that are not blank.")
-        known |= {word: _starts(vocabulary, word.strip()) for word in own if word not in known}
+        known |= {word: _starts(vocabulary, word.strip(), kind) for word in own if word not in known}
         sets.append(list(dict.fromkeys(token for word in own for token in known[word])))
     width = max(map(len, sets))
     ids = np.array([own + [-1] * (width - len(own)) for own in sets])
     return xr.DataArray(ids, {"prompt": prompts}, ("prompt", "member"), "token")
 
 
-def _starts(vocabulary: TokenizerVocabulary, word: str) -> list[int]:
+def _starts(vocabulary: TokenizerVocabulary, word: str, kind: str) -> list[int]:
     def says_something(token: int) -> bool:
         text = token_bytes(vocabulary.label(token), token).decode(errors="ignore")
         return bool(text.strip()) and token not in vocabulary.special_ids
@@ -125,9 +140,10 @@ def _starts(vocabulary: TokenizerVocabulary, word: str) -> list[int]:
     if found := [ids[0] for ids in splits if says_something(ids[0])]:
         return found
     shown = " or ".join("'" + "|".join(vocabulary.labels(ids[:12])) + "'" for ids in splits) or "nothing"
+    whole = "Score the whole word, with record's answers= or as a string in patch's target=."
     raise ValueError(
-        f"No first token of {word[:80]!r} holds a whole character of it: it splits into {shown}. Score the whole "
-        "word, with record's answers= or as a string in patch's target=."
+        f"No first token of {word[:80]!r} holds a whole character of it: it splits into {shown}. "
+        + ("Choose another word." if kind == "masked" else whole)
     )
 
 

@@ -6,8 +6,10 @@ import numpy as np
 import xarray as xr
 
 from entoscope.cache import selectors
+from entoscope.errors import argument
 from entoscope.interventions.runs import Run
 from entoscope.lenses.targets import as_list, in_prompt_order, unmasked
+from entoscope.text.labels import TokenizerVocabulary
 
 
 class Target(NamedTuple):
@@ -30,18 +32,46 @@ def read_target(given: Any, name: str, run: Run, vocab: int) -> Target:
     rows, texts = [], []
     for prompt, item in enumerate(items):
         if isinstance(item, str):
-            rows.append(np.array(vocabulary.spelling(item, run.inputs[prompt], vocab))[:, None])
+            rows.append(np.array(_spelling(item, name, run, prompt, vocab))[:, None])
             texts.append(item)
             continue
         members = [each for each in map(unmasked, as_list(item)) if each not in (-1, "")]
         if not members:
             raise ValueError(f"{name} has no token for prompt {prompt}. Give one, or leave that prompt out.")
-        rows.append(np.unique([vocabulary.token_id(each, vocab) for each in members])[None])
+        rows.append(np.unique([_member(each, name, run, prompt, vocab) for each in members])[None])
         texts.append(" or ".join(vocabulary.labels(rows[-1][0][:8])) + " or ..." * (rows[-1].size > 8))
     ids = np.full((count, *np.max([row.shape for row in rows], axis=0)), -1)
     for padded, row in zip(ids, rows, strict=True):
         padded[-len(row) :, : row.shape[1]] = row
     return Target(ids, np.array(texts, dtype=object))
+
+
+def _spelling(text: str, name: str, run: Run, prompt: int, vocab: int) -> list[int]:
+    vocabulary, before = run.vocabulary, run.inputs[prompt]
+    if run.kind == "decoder" or not isinstance(vocabulary, TokenizerVocabulary):
+        return vocabulary.spelling(text, before, vocab)
+    ids = vocabulary.filling(text) if run.kind == "masked" else vocabulary.answer(text, before)
+    vocabulary.require_known(text, ids)
+    if run.kind == "masked":
+        _require_one(ids, text, name, run, "a masked model predicts one token at each position")
+    return [vocabulary.token_id(token, vocab) for token in ids]
+
+
+def _member(token: Any, name: str, run: Run, prompt: int, vocab: int) -> int:
+    """A word means the same in a set as alone."""
+    if run.kind == "decoder" or not isinstance(token, str):
+        return run.vocabulary.token_id(token, vocab)
+    ids = _spelling(token, name, run, prompt, vocab)
+    _require_one(ids, token, name, run, "a set holds single tokens")
+    return ids[0]
+
+
+def _require_one(ids: list[int], text: str, name: str, run: Run, reason: str) -> None:
+    if len(ids) > 1:
+        raise ValueError(
+            f"{argument(name, text[:80])} is {len(ids)} tokens, '{'|'.join(run.vocabulary.labels(ids[:20]))}', and "
+            f"{reason}. Choose a word that is one token, or give one of these."
+        )
 
 
 def for_each_prompt(given: Any, name: str, count: int, remedy: str = "") -> list[Any]:

@@ -1,16 +1,21 @@
 """Prompts as token ids that a given model can run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from entoscope.errors import argument
+from entoscope.kernels.devices import as_array
 from entoscope.model.interface import Model
 from entoscope.text.encoder import Encoder
-from entoscope.text.prompts import encode_prompts
-from entoscope.text.reader import each_prompt
+from entoscope.text.prompts import encode_prompts, refuse_bos
+from entoscope.text.reader import each_prompt, source_of
+
+# The keys of a tokenizer's output that are read, or that tell a model nothing.
+_READ = {"input_ids", "attention_mask", "token_type_ids"}
+_IDLE = {"offset_mapping", "special_tokens_mask", "length", "overflow_to_sample_mapping"}
 
 
 def required_encoder(model: Model, encoder: Encoder | None) -> Callable[[], Encoder]:
@@ -30,9 +35,11 @@ def model_inputs(
     """All prompts are checked before any runs. Their ids take a ten-thousandth of their activations' memory."""
     if isinstance(prompts, xr.Dataset) and {"token", "str_token"} <= set(prompts) and encoder:
         _require_same_tokenizer(prompts, model, encoder)
-    encoded = encode_prompts(
-        each_prompt(prompts), required_encoder(model, encoder), prepend_bos=prepend_bos, default_bos=model.default_bos
-    )
+    refuse_bos(model.kind, prepend_bos)
+    if model.kind != "decoder":
+        _require_read_whole(source_of(prompts), model)
+    options: dict[str, Any] = {"prepend_bos": prepend_bos, "default_bos": model.default_bos, "kind": model.kind}
+    encoded = encode_prompts(each_prompt(prompts), required_encoder(model, encoder), **options)
     inputs = []
     for index, ids in enumerate(encoded):
         if not len(ids):
@@ -42,10 +49,27 @@ def model_inputs(
                 f"Prompt {index} has {len(ids)} tokens, and the context of {model.name!r} holds {model.context}. "
                 f"Shorten it, or pass {argument('truncate', True)} to keep its start."
             )
+        if len(ids) > model.context and model.kind != "decoder" and encoder:
+            ids = encoder.vocabulary.frame.truncated(ids, model.context)
         inputs.append(checked_ids(model, ids[: model.context], f"Prompt {index}"))
     if not inputs:
         raise ValueError("The list of prompts is empty. Give at least one prompt, or None to record weights alone.")
     return inputs
+
+
+def _require_read_whole(prompts: Any, model: Model) -> None:
+    """A tokenizer's output may hold more for the model than the ids and the mask."""
+    if not isinstance(prompts, Mapping) or "input_ids" not in prompts:
+        return
+    if unread := [key for key in prompts if key not in _READ | _IDLE]:
+        is_output = model.kind == "encoder-decoder" and unread[0] in ("labels", "decoder_input_ids")
+        remedy = ", and give what the decoder writes as record's answers= or patch's target=" * is_output
+        raise ValueError(f"These prompts come with {unread[0]!r}, which would not be read. Take it out{remedy}.")
+    if any(as_array(row).any() for row in prompts.get("token_type_ids", ())):
+        raise ValueError(
+            "These prompts have 'token_type_ids' other than 0, as a pair of texts does, and every token would be run "
+            "as type 0. Give single texts, or take 'token_type_ids' out to run them so."
+        )
 
 
 def _require_same_tokenizer(tokens: xr.Dataset, model: Model, encoder: Encoder) -> None:

@@ -14,7 +14,7 @@ from entoscope.text.prompts import as_ids
 
 
 def answer_ids(model: Model, run: Run, answers: Any) -> list[np.ndarray]:
-    """Each answer as the continuation of its prompt."""
+    """Each answer as the continuation of its prompt, or as the whole of what an encoder-decoder writes."""
     is_ids = isinstance(answers, list | tuple) and len(run.inputs) == 1 and all(map(is_integer, answers))
     found, vocabulary = [], run.vocabulary
     for i, answer in enumerate(for_each_prompt([answers] if is_ids else answers, "answers", len(run.inputs))):
@@ -30,7 +30,8 @@ def answer_ids(model: Model, run: Run, answers: Any) -> list[np.ndarray]:
         if isinstance(answer, str):
             if not isinstance(vocabulary, TokenizerVocabulary):
                 raise ValueError(f"No tokenizer was found for {model.name!r}. Pass tokenizer=, or give token ids.")
-            answer = vocabulary.continuation(answer, run.inputs[i])
+            spell = vocabulary.continuation if run.kind == "decoder" else vocabulary.answer
+            answer = spell(answer, run.inputs[i])
         found.append(checked_ids(model, as_ids([answer] if is_integer(answer) else answer), f"Answer {i}"))
         if (total := len(run.inputs[i]) + len(found[-1])) > model.context:
             raise ValueError(

@@ -36,8 +36,16 @@ def load_tokenizer(source: Any, revision: str | None = None) -> Any:
 
 
 def vocabulary_hash(json: bytes) -> str:
-    """A hash of a tokenizer, less its rules for adding tokens, which go unused and which a bridge changes."""
+    """A hash of a tokenizer, less its rules for adding tokens, which show in the ids and which a bridge changes."""
     return digest(orjson.dumps(orjson.loads(json) | dict.fromkeys(("post_processor", "padding", "truncation"))))
+
+
+def tokenizer_json_of(cache: xr.DataTree) -> bytes | None:
+    if "vocabulary" not in cache.children or "tokenizer_json" not in cache["vocabulary"].variables:
+        return None
+    data = cache["vocabulary"].variables["tokenizer_json"].load().values
+    # A recorded cache still has the bytes object, which remembers its hash.
+    return data.base if isinstance(data.base, bytes) else data.tobytes()
 
 
 class HasTokenizer(abc.ABC):
@@ -88,6 +96,10 @@ class Encoder:
         return self.source.eos_token_id
 
     @property
+    def mask(self) -> int | None:
+        return self.source.mask_token_id
+
+    @property
     def pad(self) -> int:
         for token in (self.source.pad_token_id, self.source.eos_token_id):
             if token is not None:
@@ -114,13 +126,13 @@ class Encoder:
 
 
 class CacheEncoder(Encoder):
-    """What a cache keeps of its tokenizer: the splitting, the BOS, and whether that was added."""
+    """What a cache keeps of its tokenizer: the splitting, the BOS, and what was added to a text."""
 
     def __init__(self, cache: xr.DataTree) -> None:
-        if "vocabulary" not in cache.children or "tokenizer_json" not in cache["vocabulary"].variables:
+        if (json := tokenizer_json_of(cache)) is None:
             raise ValueError("This cache has no tokenizer. Record it with tokenizer=, or give the tokenizer itself.")
-        self.json = cache["vocabulary"].variables["tokenizer_json"].values.tobytes()
-        self.vocabulary = vocabulary_from_json(self.json)
+        self.json, self.vocabulary = json, vocabulary_from_json(json)
+        self.kind = cache.attrs.get("kind", "decoder")
         self.default_bos, bos = bool(cache.attrs["prepend_bos"]), cache.attrs["bos_token"]
         self._name = cache.attrs["tokenizer"]
         self.source = types.SimpleNamespace(
@@ -130,6 +142,12 @@ class CacheEncoder(Encoder):
     @property
     def eos(self) -> int:
         self.refuse("which token is the EOS")
+
+    @property
+    def mask(self) -> int | None:
+        """Known by its text, since roles are not kept."""
+        known = self.vocabulary
+        return next((token for token in known.special_ids if known.label(token) in ("[MASK]", "<mask>")), None)
 
     @property
     def pad(self) -> int:

@@ -8,8 +8,12 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import orjson
 import xarray as xr
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding, Tokenizer, models
+
+from entoscope.text.frames import Frame
+from entoscope.text.wordpiece import word_rules
 
 Token = int | str
 
@@ -64,6 +68,7 @@ class Vocabulary:
 
     def __init__(self, labels: Sequence[str] = ()) -> None:
         self.special_ids: list[int] = []
+        self.word_rules = ""  # WordPiece's, by which a text is respelled to match its tokens
         self._given = list(labels)
         self._known = {-1: ""}
         self._first: dict[int, np.ndarray] = {}
@@ -132,6 +137,16 @@ class TokenizerVocabulary(Vocabulary):
         self._byte_level = "ByteLevel" in steps
         self._marks_spaces = "▁" in steps
         self.special_ids = sorted(token for token, entry in self._added.items() if entry.special)
+        self.word_rules = word_rules(self.tokenizer) if isinstance(self.tokenizer.model, models.WordPiece) else ""
+
+    @functools.cached_property
+    def frame(self) -> Frame:
+        return Frame.of(self.tokenizer)
+
+    @functools.cached_property
+    def _unknown(self) -> int | None:
+        model = orjson.loads(self.json)["model"]  # a Unigram model shows it nowhere else
+        return self.tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
     @functools.cached_property
     def size(self) -> int:
@@ -150,7 +165,7 @@ class TokenizerVocabulary(Vocabulary):
             raise ValueError(f"{broken[:60]!r} is not valid Unicode. Read the text again as UTF-8.") from error
 
     def adds_space(self) -> bool:
-        return "".join(self.labels(self.encode(["a"])[0].ids)).startswith(" ")
+        return bool(self.word_rules) or "".join(self.labels(self.encode(["a"])[0].ids)).startswith(" ")
 
     def inside_text(self, text: str) -> list[int]:
         """The tokens of `text` where it starts a token, with no space added or lost. Empty if it never does."""
@@ -165,6 +180,28 @@ class TokenizerVocabulary(Vocabulary):
     def spelling(self, text: str, before: np.ndarray, size: int) -> list[int]:
         found = self._lookup(text)
         return [self.token_id(token, size) for token in (self.continuation(text, before) if found is None else [found])]
+
+    def answer(self, text: str, start: np.ndarray) -> list[int]:
+        """The tokens of a text that a decoder writes from its `start`, which may already hold the opening ones."""
+        ids, opening = self.encode([text])[0].ids, self.frame.opening
+        if not ids:
+            raise ValueError(f"{text[:80]!r} has no tokens to measure. Give some text.")
+        is_doubled = start[len(start) - len(opening) :].tolist() == opening == ids[: len(opening)]
+        return (is_doubled and ids[len(opening) :]) or ids
+
+    def filling(self, text: str) -> list[int]:
+        """The token whose exact text this is, or else those that it has alone."""
+        found = self._lookup(text)
+        return self.answer(text, np.empty(0)) if found is None else [found]
+
+    def require_known(self, text: str, ids: list[int]) -> None:
+        """The unknown token stands for any text at all, so it is measured only where it is named."""
+        unknown = self._unknown
+        if unknown is not None and ids.count(unknown) > text.count(self.label(unknown)):
+            raise ValueError(
+                f"The tokenizer cannot spell {text[:80]!r}: it becomes '{'|'.join(self.labels(ids[:20]))}'. Choose "
+                f"another text, or write {self.label(unknown)!r} to measure the unknown token itself."
+            )
 
     def continuation(self, text: str, before: np.ndarray) -> list[int]:
         """The tokens that `text` has when it is written straight after the tokens `before`."""
@@ -183,6 +220,8 @@ class TokenizerVocabulary(Vocabulary):
     def text_after(self, before: np.ndarray, ids: np.ndarray) -> str:
         # Decoded alone, a SentencePiece token loses its space.
         context = before[-_CONTEXT:].tolist()
+        if self.frame.closing and set(context) <= set(self.special_ids):  # the start of an encoder-decoder's output
+            context = []
         start, whole = self.tokenizer.decode_batch([context, context + ids.tolist()], skip_special_tokens=False)
         return whole[len(os.path.commonprefix([start, whole])) :]  # noqa: RUF071 - of characters
 
@@ -224,6 +263,10 @@ class TokenizerVocabulary(Vocabulary):
         if found is not None:
             return found
         ids = self.encode([text])[0].ids
+        if self.word_rules:  # a word is the same token with a space before it and, if uncased, in any case
+            self.require_known(text, ids)
+            if len(ids) == 1:
+                return ids[0]
         pieces = ", ".join(f"'{self.label(token)}' ({token})" for token in ids[:20]) or "nothing"
         raise ValueError(
             f"{text[:80]!r} is not a single token: it splits into {pieces}. Give one token's exact text, or its id."

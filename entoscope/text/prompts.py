@@ -9,8 +9,10 @@ import numpy as np
 import torch
 import xarray as xr
 
+from entoscope.errors import argument
 from entoscope.kernels.devices import as_array
 from entoscope.text.encoder import Encoder
+from entoscope.text.frames import Frame
 
 _FORMS = "Give a string, token ids or a chat, or a list of those."
 _BYTES = bytes | bytearray | memoryview  # NumPy and `iter` would make token ids of them
@@ -51,22 +53,27 @@ def _with_positions(tokens: Any) -> Any:
 
 
 def encode_prompts(
-    prompts: Iterable[Any], encoder: Callable[[], Encoder], *, prepend_bos: bool | None, default_bos: bool
+    prompts: Iterable[Any],
+    encoder: Callable[[], Encoder],
+    *,
+    prepend_bos: bool | None,
+    default_bos: bool,
+    kind: str = "decoder",
 ) -> Iterator[np.ndarray]:
-    """Token ids for each prompt. Ids are taken as given, and a chat gets a BOS only on request."""
+    """Token ids for each prompt. Ids are taken as given."""
     items = iter(prompts)
     while batch := list(itertools.islice(items, 1024)):
         texts = {i: text for i, item in enumerate(batch) if (text := as_text(item, encoder)) is not None}
         encodings = dict(zip(texts, encoder().vocabulary.encode(list(texts.values())), strict=True)) if texts else {}
-        bos: dict[bool, int | None] = {}
+        frames: dict[bool, Frame] = {}
         for i, item in enumerate(batch):
             if i not in encodings:
                 yield as_ids(item)
                 continue
             plain = isinstance(item, str)
-            if plain not in bos:
-                bos[plain] = choose_bos(encoder(), prepend_bos, default_bos and plain)
-            yield np.array(with_bos(encodings[i].ids, bos[plain]), dtype=np.int64)
+            if plain not in frames:
+                frames[plain] = choose_frame(encoder(), kind, plain, prepend_bos, default_bos)
+            yield np.array(frames[plain].around(encodings[i].ids), dtype=np.int64)
 
 
 def as_text(prompt: Any, encoder: Callable[[], Encoder]) -> str | None:
@@ -78,18 +85,24 @@ def as_text(prompt: Any, encoder: Callable[[], Encoder]) -> str | None:
     return None
 
 
-def choose_bos(encoder: Encoder, prepend_bos: bool | None, default: bool) -> int | None:
-    """The token to put first, if any."""
-    wanted = default and encoder.has_bos if prepend_bos is None else prepend_bos
-    return encoder.bos if wanted else None
+def choose_frame(encoder: Encoder, kind: str, plain: bool, prepend_bos: bool | None, default_bos: bool) -> Frame:
+    """What goes around a `plain` text, or else a chat, whose template writes its own special tokens."""
+    if kind != "decoder":
+        return encoder.vocabulary.frame if plain else Frame([], [])
+    wanted = plain and default_bos and encoder.has_bos if prepend_bos is None else prepend_bos
+    return Frame([encoder.bos] if wanted else [], [])
 
 
-def needs_bos(ids: list[int], bos: int | None) -> bool:
-    return bos is not None and ids[:1] != [bos]
+def refuse_bos(kind: str, prepend_bos: bool | None) -> None:
+    if kind != "decoder" and prepend_bos is not None:
+        raise ValueError(
+            f"{argument('prepend_bos', prepend_bos)} has no meaning for this {kind} model, whose texts get the "
+            "tokenizer's own special tokens. Leave it out; to choose every token yourself, give token ids."
+        )
 
 
-def with_bos(ids: list[int], bos: Any) -> list[int]:
-    return [bos, *ids] if needs_bos(ids, bos) else ids
+def with_bos(ids: list[int], bos: int | None) -> list[int]:
+    return Frame([] if bos is None else [bos], []).around(ids)
 
 
 def as_ids(prompt: Any) -> np.ndarray:

@@ -62,6 +62,11 @@ def each_prompt(source: Any, column: str | None = None, *, running: bool = False
     return _listed_prompts(split_prompts(source), column, running)
 
 
+def source_of(prompts: Any) -> Any:
+    """What `read_prompts` was given, unless a column of it was chosen."""
+    return source_of(prompts.source) if isinstance(prompts, _Prompts) and prompts.column is None else prompts
+
+
 def _names_a_file(text: str) -> bool:
     """A bare word stays a word. These are the functions of `os.path`, since text need not be a valid path."""
     is_like_a_path = text.isprintable() and any(mark in text for mark in (".", "/", os.sep))

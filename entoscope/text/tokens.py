@@ -9,7 +9,8 @@ import xarray as xr
 from entoscope.errors import is_integer
 from entoscope.internals.of_xarray import text_variable
 from entoscope.text.encoder import CacheEncoder, Encoder, encoder_of
-from entoscope.text.prompts import as_ids, as_text, choose_bos, needs_bos, split_prompts
+from entoscope.text.frames import Frame
+from entoscope.text.prompts import as_ids, as_text, choose_frame, split_prompts
 from entoscope.text.reader import each_prompt
 
 Side = Literal["left", "right"]
@@ -18,21 +19,28 @@ _ROLES = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
 
 
 def token_table(
-    encoder: Encoder, texts: Any, padding_side: Side, prepend_bos: bool | None, default_bos: bool, append_eos: bool
+    encoder: Encoder,
+    texts: Any,
+    padding_side: Side,
+    prepend_bos: bool | None,
+    default_bos: bool,
+    append_eos: bool,
+    kind: str = "decoder",
 ) -> xr.Dataset:
-    """`tokenize`, once the model's own rule for the BOS is known."""
+    """`tokenize`, once the model's kind and its rule for the BOS are known."""
     if padding_side not in ("left", "right"):
         raise ValueError(f"padding_side={padding_side!r} is unknown. Use 'left' or 'right'.")
-    eos = encoder.eos if append_eos else None
+    eos = [encoder.eos] if append_eos else []
     prompts = list(each_prompt(texts))
     strings = [text for prompt in prompts if (text := as_text(prompt, lambda: encoder)) is not None]
     if not prompts or len(strings) < len(prompts):
         raise ValueError(f"{repr(texts)[:60]} is not text to tokenize. Give a string or a chat, or a list of them.")
     encodings = encoder.vocabulary.encode(strings, offsets=True)
     ids = [encoding.ids for encoding in encodings]
-    bos = {plain: choose_bos(encoder, prepend_bos, default_bos and plain) for plain in (False, True)}
-    before = np.array([needs_bos(row, bos[isinstance(p, str)]) for p, row in zip(prompts, ids, strict=True)])
-    after = np.array([append_eos and row[-1:] != [eos] for row in ids])
+    chosen = (choose_frame(encoder, kind, plain, prepend_bos, default_bos) for plain in (False, True))
+    frames = [Frame(opening, Frame([], eos).around(closing)) for opening, closing in chosen]
+    added = [part for p, row in zip(prompts, ids, strict=True) for part in frames[isinstance(p, str)].missing(row)]
+    before, after = np.fromiter(map(len, added), np.int64).reshape(-1, 2).T
     counts = np.array([len(row) for row in ids])
     lengths = before + counts + after
     width = int(lengths.max())
@@ -43,8 +51,7 @@ def token_table(
     written = (place >= (first + before)[:, None]) & (place < (first + before + counts)[:, None])
     token = np.full(mask.shape, 0 if mask.all() else encoder.pad)
     token[written] = np.fromiter(itertools.chain.from_iterable(ids), np.int64)
-    token[before, first[before]] = bos[True] or 0
-    token[after, (first + lengths - 1)[after]] = eos or 0
+    token[mask & ~written] = np.fromiter(itertools.chain.from_iterable(added), np.int64)
     spans = itertools.chain.from_iterable(itertools.chain.from_iterable(encoding.offsets for encoding in encodings))
     start, end = np.zeros((2, *mask.shape), np.int64)
     start[written], end[written] = np.fromiter(spans, np.int64).reshape(-1, 2).T
@@ -55,7 +62,10 @@ def token_table(
     arrays |= {"special": special, "start": start, "end": end}
     coords = {"prompt": np.arange(len(ids)), "position": place - width * (padding_side == "left")}
     variables = {name: text_variable(("prompt", "position"), values) for name, values in arrays.items()}
-    return xr.Dataset(variables, coords | {"prompt_length": ("prompt", lengths)})
+    # What `find` needs, beside the labels.
+    attrs = {"kind": kind} if kind != "decoder" else {}
+    attrs |= {"word_rules": rules} if (rules := encoder.vocabulary.word_rules) else {}
+    return xr.Dataset(variables, coords | {"prompt_length": ("prompt", lengths)}, attrs)
 
 
 def _special_ids(encoder: Encoder) -> list[int]:

@@ -157,6 +157,18 @@ def test_word_starts_in_a_lens_and_in_patch(make):
             es.word_starts(cache, words)
 
 
+def test_word_starts_on_chats():
+    tokenizer, chats = sentencepiece(), [[{"role": "user", "content": text}] for text in ("the cat", "a")]
+    cache = recorded(chats, tokenizer)
+    starts = es.word_starts(cache, ["cats", "then"])
+    sets = [tokenizer.convert_tokens_to_ids(each) for each in (["▁cat", "cat"], ["▁the", "the"])]
+    assert starts.values.tolist() == sets
+    ids = [tokenizer.apply_chat_template(chat, return_dict=False, return_tensors="pt") for chat in chats]
+    expected = [tiny.shared()(row).logits[0, -1].softmax(0)[own].sum() for row, own in zip(ids, sets, strict=True)]
+    lens = es.logit_lens(es.activations(cache, "resid.post", layer=-1, position=-1), cache, token_sets={"w": starts})
+    np.testing.assert_allclose(lens.set_probability.squeeze(), expected, rtol=1e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"])
 def test_real_tokenizers(name):
