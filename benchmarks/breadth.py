@@ -12,7 +12,7 @@ from transformer_lens.tools.analysis import logit_readout
 import entoscope as es
 from benchmarks import harness
 from benchmarks.harness import Work, header, race, row, seconds, show
-from benchmarks.setting import Setting
+from benchmarks.setting import CHUNK_SIZES, Setting
 from benchmarks.stream import read
 from entoscope.kernels.product import linear
 
@@ -27,6 +27,8 @@ def main(setting: Setting) -> None:
     for name, tolerance in OTHERS.items():
         other = Setting(name, None)
         from_the_model(name, other, other.tokens(1, 64), tolerance)
+    small = Setting("EleutherAI/pythia-70m-deduped", None)
+    with_entropy(small, small.tokens(1, 256))
     capped = Setting("", None)
     capped.bridge = capped_model(setting)
     from_the_model("random Gemma-2, 256,000 tokens, soft cap", capped, setting.tokens(1, 64), 1e-4)
@@ -42,10 +44,22 @@ def capped_model(setting: Setting) -> TransformerBridge:
 
 def from_the_model(name: str, setting: Setting, tokens: torch.Tensor, tolerance: float) -> None:
     def ours() -> object:
-        cache = es.record(setting.bridge, tokens)
+        cache = es.record(setting.model if setting.name else setting.bridge, tokens)
         return es.logit_lens(es.activations(cache, "resid.post"), cache).probability
 
     race(name, ours, setting.peer_lenses(tokens), tolerance=tolerance, rounds=3)
+
+
+def with_entropy(setting: Setting, tokens: torch.Tensor) -> None:
+    def ours() -> object:
+        cache = es.record(setting.model, tokens)
+        return es.logit_lens(es.activations(cache, "resid.post"), cache, top_k=50, measures="entropy").probability
+
+    theirs = setting.peer_readouts(
+        lambda: setting.peer_activations(tokens, "hook_resid_post"), top_k=50
+    )  # with entropy
+    race(f"pythia-70m, {tokens.numel()} tokens, the top 50 and entropy", ours, theirs, tolerance=2e-2, rounds=3)
+    harness.floor("the same", ours, setting.bare_products(tokens.numel(), tokens.numel() * len(setting.layers)))
 
 
 def questions(setting: Setting) -> None:
@@ -60,11 +74,11 @@ def questions(setting: Setting) -> None:
     def peers(**options: object) -> list[Work]:
         return setting.peer_readouts(lambda: states, **options)
 
-    def measures() -> torch.Tensor:
-        final = logit_readout(bridge, states[-1], return_type="log_probs", chunk_size=256).values
+    def measures(size: int) -> torch.Tensor:
+        final = logit_readout(bridge, states[-1], return_type="log_probs", chunk_size=size).values
         weights, found = final.exp(), []
         for layer in states:  # entropy comes with each call
-            log_p = logit_readout(bridge, layer, return_type="log_probs", chunk_size=256).values
+            log_p = logit_readout(bridge, layer, return_type="log_probs", chunk_size=size).values
             found.append(((weights * (final - log_p)).sum(-1), log_p.topk(5)))
         return torch.stack([kl for kl, _ in found])
 
@@ -72,36 +86,38 @@ def questions(setting: Setting) -> None:
         race(f"{rows}, top {k}", lens("probability", top_k=k), peers(top_k=k), rounds=3)
     for count in (1, 100):
         asked = targets[:count]
-        ours, theirs = lens("target_probability", targets=asked), peers(top_k=None, targets=asked)[:1]
+        ours, theirs = lens("target_probability", targets=asked), peers(top_k=None, targets=asked)
         race(f"{rows}, {count} target{'s' * (count > 1)} with ranks", ours, theirs, rounds=3)
-    race(f"{rows}, entropy and KL", lens("kl", measures=["entropy", "kl"]), [measures], tolerance=1e-3, rounds=3)
+    theirs = [functools.partial(measures, size) for size in (32, 64, 256)]
+    race(f"{rows}, entropy and KL", lens("kl", measures=["entropy", "kl"]), theirs, tolerance=1e-3, rounds=3)
     race(
-        f"{rows}, the logits of 2 tokens alone, by `unembed`",
+        f"{rows}, the logits of 2 tokens alone, against `ln_final(x) @ W_U[:, ids]`",
         lambda: es.unembed(x, cache, tokens=targets[:2]).values,
-        [lambda: logit_readout(bridge, states, vocab=targets[:2], chunk_size=256).values],
+        [lambda: bridge.ln_final(states) @ bridge.W_U[:, targets[:2]] + bridge.b_U[targets[:2]]],
         tolerance=1e-3,
     )
-    race("one row", lens("probability", x[-1, -1]), setting.peer_readouts(lambda: states[-1, -1])[:1])
+    race("one row", lens("probability", x[-1, -1]), setting.peer_readouts(lambda: states[-1, -1]))
 
 
 def templates(setting: Setting) -> None:
     bridge = setting.bridge
-    tokens = torch.cat([setting.tokens(1, 3).expand(2000, 3), setting.tokens(2000, 2)], dim=1)
+    tokens = torch.cat([setting.tokens(1, 3).expand(1000, 3), setting.tokens(1000, 2)], dim=1)
 
     def ours(tokens: torch.Tensor, **selection: object) -> object:
         cache = es.record(bridge, tokens, **selection)
         return es.logit_lens(es.activations(cache, "resid.post"), cache).probability
 
-    def last_states() -> torch.Tensor:
-        return torch.cat([setting.peer_activations(part, "hook_resid_post")[:, -1, -1] for part in tokens.split(200)])
+    def last_states(size: int) -> torch.Tensor:
+        return torch.cat([bridge(part, stop_at_layer=len(setting.layers))[:, -1] for part in tokens.split(size)])
 
     last = functools.partial(ours, tokens, layer=-1, position=-1)
-    race("2,000 prompts of 5 tokens, last layer and position", last, setting.peer_readouts(last_states)[1:2], rounds=1)
+    theirs = [setting.peer_readouts(functools.partial(last_states, size))[i] for i, size in enumerate(CHUNK_SIZES)]
+    race("1,000 prompts of 5 tokens, last layer and position", last, theirs, rounds=1)
     every = functools.partial(ours, tokens[:50])
     race(
         "50 of them, which share 3 tokens, every layer and position",
         every,
-        setting.peer_lenses(tokens[:50])[4:5],
+        setting.peer_lenses(tokens[:50]),
         rounds=3,
     )
 

@@ -8,7 +8,6 @@ import entoscope as es
 from benchmarks import harness
 from benchmarks.harness import header, medians, peak_megabytes, race, row, seconds, show
 from benchmarks.setting import CHUNK_SIZES, Setting
-from entoscope.kernels.product import linear
 from entoscope.translators.files import translator_dataset
 
 
@@ -41,13 +40,9 @@ def heads(setting: Setting) -> None:
         return torch.stack([(z[:, None] @ block.attn.W_O)[:, 0] for z, block in zip(last, bridge.blocks, strict=True)])
 
     count = len(setting.layers) * bridge.cfg.n_heads
-    race(f"{count} heads at the last of 15 positions, from `load`'s model", ours, setting.peer_readouts(writes))
-    race("the same, from a bridge", lambda: ours(bridge), setting.peer_readouts(writes))
-    rows, depth = writes().flatten(0, 1), len(setting.layers)
-    times = medians([ours, lambda: (bridge(short, stop_at_layer=depth), linear(rows, bridge.W_U.T))], 15)
-    row(
-        "`load`'s, against the bare forward pass plus product", *map(show, times), f"{times[0] / times[1] - 1:+.0%}", ""
-    )
+    ways = {f"{count} heads at the last of 15 positions": ours, "the same, on a bridge": lambda: ours(bridge)}
+    harness.races(ways, setting.peer_readouts(writes))
+    harness.floor("the first of these", ours, setting.bare_products(short.numel(), count))
 
 
 def neurons(setting: Setting) -> None:
@@ -73,8 +68,7 @@ def weights(setting: Setting) -> None:
         return es.parameter_lens(es.weights(cache, "mlp.post"), cache).probability
 
     race(f"parameter lens on {len(vectors):,} value vectors", ours, list(map(by_hand, CHUNK_SIZES)))
-    times = medians([ours, lambda: [linear(vectors, tile).shape for tile in bridge.W_U.T.split(2048)]], 3)
-    row("the same, against the kernel's bare product", *map(show, times), f"{times[1] / times[0]:.0%} of its rate", "")
+    harness.floor("the same", ours, setting.bare_products(0, len(vectors)))
 
 
 def tuned(setting: Setting) -> None:

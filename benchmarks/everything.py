@@ -104,6 +104,7 @@ def main(setting: Setting) -> None:
         (folder / "prompts.txt").write_text("The capital of France is\nWater is made of\n")
         examples = Path(__file__).parents[1] / "examples" / "lens.yaml"
         model = ["--model", setting.name]
+        bridge_tokens = setting.bridge.to_tokens("The capital of France is").tolist()
         header("Commands, each in a new process", "command", "time")
         for title, arguments in {
             "`entoscope --help`": ["-m", "entoscope", "--help"],
@@ -113,7 +114,7 @@ def main(setting: Setting) -> None:
             "floor with a model: importing TransformerLens": ["-c", "import transformer_lens.model_bridge"],
             "`entoscope tokens`": ["-m", "entoscope", "tokens", "Hello there", *model],
             "`entoscope lens`, 6 tokens": ["-m", "entoscope", "lens", "The capital of France is", *model],
-            "the same by a TransformerLens script": ["-c", PEER_PROCESS, setting.name, "[[1, 2, 3, 4, 5, 6]]"],
+            "the same by a TransformerLens script": ["-c", PEER_PROCESS, setting.name, str(bridge_tokens)],
             "`entoscope record`, 2 prompts": ["-m", "entoscope", "record", "prompts.txt", "two", "--overwrite", *model],
             "`entoscope run`, 144 rows": ["-m", "entoscope", "run", examples, "head_logit_lens", *model],
         }.items():

@@ -8,8 +8,9 @@ import xarray as xr
 from transformer_lens.tools.analysis.attribution_patching import Node, attribution_patch
 
 import entoscope as es
-from benchmarks.harness import agree, header, medians, row, show
+from benchmarks.harness import against, agree, header, medians, row, show
 from benchmarks.patching import indirect_objects
+from benchmarks.product import on_our_product
 from benchmarks.setting import Setting
 
 
@@ -32,7 +33,16 @@ def main(setting: Setting) -> None:
     found, scores = heads(), theirs()
     cells = itertools.product(*map(range, found.shape))
     agree(found, np.array([scores[Node("attn_head_out", at, layer, head)] for layer, head, at in cells]), 1e-3)
-    *times, peer = medians([heads, lambda: ours("mlp.post", "layer", "neuron").mean("prompt"), theirs], 3)
-    header("8 prompts, the clean run included", "work", "entoscope", "`attribution_patch`", "speed-up")
-    row("every head and position", show(times[0]), show(peer), f"{peer / times[0]:.1f}x")
-    row("every neuron", show(times[1]), "", f"{times[1] / times[0]:.2f}x the time of the heads")
+    works = [heads, lambda: ours("mlp.post", "layer", "neuron").mean("prompt"), theirs, on_our_product(theirs)]
+    own, neurons, *peers = medians(works, 3)
+    header(
+        "8 prompts, the clean run included",
+        "work",
+        "entoscope",
+        "`attribution_patch`",
+        "speed-up",
+        "on our product",
+        "speed-up",
+    )
+    row("every head and position", show(own), *against(own, *peers))
+    row("every neuron", show(neurons), *[""] * 4)

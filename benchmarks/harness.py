@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from benchmarks.product import on_our_product
 from entoscope.memory import release_freed_memory
 
 Work = Callable[[], Any]
@@ -23,7 +24,11 @@ def seconds(work: Work) -> float:
 
 def fastest(variants: Iterable[Work]) -> Work:
     """A peer gets the best of its ways of doing the work."""
-    return min(variants, key=lambda work: min(seconds(work), seconds(work)))
+    first, *others = variants
+    if not others:
+        return first
+    first()  # whichever comes first would pay for warming up
+    return min(first, *others, key=lambda work: time if (time := seconds(work)) > 1 else min(time, seconds(work)))
 
 
 def medians(works: list[Work], rounds: int = 5, at_least: float = 2) -> list[float]:
@@ -77,14 +82,32 @@ def row(*cells: object) -> None:
 
 
 def race_header(title: str, peer: str = "TransformerLens") -> None:
-    header(title, "work", "entoscope", peer, "speed-up", f"peak MB, entoscope / {peer}")
+    columns = peer, "speed-up", "the peer on our product", "speed-up", f"peak MB, entoscope / {peer}"
+    header(title, "work", "entoscope", *columns)
 
 
-def race(name: str, ours: Work, peers: list[Work], *, tolerance: float = 1e-4, rounds: int = 5) -> list[float]:
-    """Check that both give one answer, then time them."""
-    peer = fastest(peers) if len(peers) > 1 else peers[0]
-    agree(ours(), peer(), tolerance)
-    times = medians([ours, peer], rounds)
-    memory = f"{peak_megabytes(ours):.0f} / {peak_megabytes(peer):.0f}"
-    row(name, *map(show, times), f"{times[1] / times[0]:.1f}x", memory)
-    return times
+def race(name: str, ours: Work, peers: list[Work], **options: Any) -> None:
+    races({name: ours}, peers, **options)
+
+
+def races(ours: dict[str, Work], peers: list[Work], *, tolerance: float = 1e-4, rounds: int = 5) -> None:
+    """Check that all give one answer, then time them. The peer is timed once, in its best way on each product."""
+    best = [fastest(peers), fastest(map(on_our_product, peers))]
+    first, *others = (work() for work in (*best, *ours.values()))
+    for other in others:
+        agree(other, first, tolerance)
+    *times, plain, helped = medians([*ours.values(), *best], rounds)
+    memory = peak_megabytes(best[0])
+    for (name, work), own in zip(ours.items(), times, strict=True):
+        row(name, show(own), *against(own, plain, helped), f"{peak_megabytes(work):.0f} / {memory:.0f}")
+
+
+def against(ours: float, *peers: float) -> list[str]:
+    """Each peer's time, and our speed-up."""
+    return [text for time in peers for text in (show(time), f"{time / ours:.{int(time < 10 * ours)}f}x")]
+
+
+def floor(name: str, ours: Work, products: Work) -> None:
+    """A row under a race: how much of our time its matrix products would take alone."""
+    own, least = medians([ours, products])
+    row(f"{name}, against the bare products", show(own), show(least), f"{least / own:.0%} of their rate", "", "", "")

@@ -8,11 +8,12 @@ import torch
 from transformer_lens.tools.analysis.jacobian_lens import JacobianLens
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.harness import header, row, seconds, show
+from benchmarks.harness import against, header, row, seconds, show
+from benchmarks.product import on_our_product
 from benchmarks.setting import Setting
 from entoscope.fitting.jacobian import fit_jacobian
 
-BLOCKS, TOKENS, DIM_BATCHES = 2, 128, (4, 8, 16)
+BLOCKS, TOKENS, DIM_BATCHES = 2, 128, (2, 4, 8, 16)
 
 
 def main(setting: Setting) -> None:
@@ -38,9 +39,10 @@ def _race(cut: Setting, text: str) -> None:
     model.verify()
     before = seconds(ours)
     peer, best = min((seconds(functools.partial(theirs, size)), size) for size in DIM_BATCHES)
+    helped = seconds(on_our_product(functools.partial(theirs, best)))
     time = (before + seconds(ours)) / 2
     gap = np.max(np.linalg.norm(found[None] - found[best], axis=(1, 2)) / np.linalg.norm(found[best], axis=(1, 2)))
     np.testing.assert_array_less(gap, 2e-3)
-    columns = "work", "entoscope", "`JacobianLens.fit`", "speed-up", "relative difference"
+    columns = "work", "entoscope", "`JacobianLens.fit`", "speed-up", "on our product", "speed-up", "relative difference"
     header(f"A Jacobian lens of the first {BLOCKS} blocks", *columns)
-    row(f"{len(ids)} tokens", show(time), f"{show(peer)} (`dim_batch={best}`)", f"{peer / time:.1f}x", f"{gap:.0e}")
+    row(f"{len(ids)} tokens, the peer at `dim_batch={best}`", show(time), *against(time, peer, helped), f"{gap:.0e}")

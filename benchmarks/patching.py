@@ -11,7 +11,8 @@ import xarray as xr
 from torch import Tensor
 
 import entoscope as es
-from benchmarks.harness import agree, header, medians, row, show
+from benchmarks.harness import against, agree, header, medians, row, show
+from benchmarks.product import on_our_product
 from benchmarks.setting import Setting
 
 os.environ.setdefault("TQDM_DISABLE", "1")
@@ -40,7 +41,7 @@ def indirect_objects(setting: Setting) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def main(setting: Setting) -> None:
     columns = "work", "entoscope", "`transformer_lens.patching`", "speed-up", "a plain hook loop", "speed-up"
-    header("Patching", *columns)
+    header("Patching", *columns, "the loop on our product", "speed-up")
     clean, corrupt, *names = indirect_objects(setting)
     sweep(setting, "8 prompts, `resid.pre` by layer and position", clean, corrupt, names, "resid.pre", ["position"])
     sweep(setting, "`attn.z` by layer and head", clean, corrupt, names, "attn.z", ["head"])
@@ -115,8 +116,9 @@ def sweep(
 
 
 def report(name: str, works: list[Callable[[], object]], scale: float) -> None:
-    ours, *peers = medians(works, 3)
-    row(name, show(ours), *(text for time in peers for text in (show(time * scale), f"{time * scale / ours:.0f}x")))
+    """The last of `works` is the best peer."""
+    ours, *peers = medians([*works, on_our_product(works[-1])], 3)
+    row(name, show(ours), *against(ours, *(time * scale for time in peers)))
 
 
 def steering(setting: Setting) -> None:
@@ -140,7 +142,7 @@ def steering(setting: Setting) -> None:
 
     result = ours()
     agree([result.values[cell] for cell in sample], theirs(), 0)
-    header("Steering", "work", "entoscope", "a hooked `generate` for each", "speed-up")
+    header("Steering", "work", "entoscope", "a hooked `generate` for each", "speed-up", "on our product", "speed-up")
     report(
         f"{count} tokens for {len(setting.layers)} layers x 8 strengths",
         [ours, theirs],

@@ -1,5 +1,7 @@
 """Recording less: a start that prompts share, and passes that stop early."""
 
+import functools
+
 import torch
 
 import entoscope as es
@@ -10,16 +12,17 @@ from benchmarks.setting import Setting
 
 def main(setting: Setting) -> None:
     model, start = setting.model, setting.tokens(1, 200)
-    tokens = torch.cat([start.expand(64, -1), setting.ids[200 : 200 + 64 * 8].view(64, 8)], dim=1)
+    tokens = torch.cat([start.expand(32, -1), setting.ids[200 : 200 + 32 * 8].view(32, 8)], dim=1)
 
     def ours() -> object:
         return es.activations(es.record(model, tokens, position=-1), "resid.post", position=-1)
 
-    def theirs() -> torch.Tensor:
-        return torch.cat([setting.peer_activations(part, "hook_resid_post")[:, :, -1] for part in tokens.split(8)])
+    def theirs(size: int) -> torch.Tensor:
+        return torch.cat([setting.peer_activations(part, "hook_resid_post")[:, :, -1] for part in tokens.split(size)])
 
     harness.race_header("A shared start")
-    race("64 prompts that share 200 tokens and add 8, the last position", ours, [theirs], tolerance=1e-2, rounds=1)
+    peers = [functools.partial(theirs, size) for size in (2, 8)]
+    race("32 prompts that share 200 tokens and add 8, the last position", ours, peers, tolerance=1e-2, rounds=1)
 
     prompts = setting.tokens(16, 128)
     works = [lambda final=final: es.record(model, prompts, layer=2, final_state=final) for final in (False, True)]

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.tools.analysis import logit_lens, logit_readout
+from transformers import AutoModelForCausalLM
 
 import entoscope as es
 from benchmarks.harness import Work
+from entoscope.kernels.product import linear
 
 CHUNK_SIZES = (64, 256, 1024)
 
@@ -39,6 +41,19 @@ class Setting:
 
     def tokens(self, prompts: int, length: int) -> Tensor:
         return self.ids[: prompts * length].view(prompts, length)
+
+    def bare_products(self, tokens: int, rows: int) -> Work:
+        """The floor for a pass over so many tokens and a lens on so many rows: only the products by weights."""
+        weights = [w.detach() for w in AutoModelForCausalLM.from_pretrained(self.name).parameters() if w.ndim == 2]
+        is_conv, tables = (
+            self.bridge.original_model.config.model_type == "gpt2",
+            (self.bridge.cfg.d_vocab, self.bridge.cfg.n_ctx),
+        )
+        layers = [(w.T if is_conv else w).clone() for w in weights if len(w) not in tables]
+        pairs = [(torch.randn(tokens, w.shape[1]), w) for w in layers if tokens]
+        tiles = self.bridge.W_U.T.split(4096 if rows > 256 else self.bridge.cfg.d_vocab)
+        pairs += [(part, tile) for part in torch.randn(rows, self.bridge.cfg.d_model).split(1024) for tile in tiles]
+        return lambda: [linear(*pair).shape for pair in pairs]
 
     def peer_activations(self, tokens: Tensor, hook: str) -> Tensor:
         """[batch, layer, position, ...], keeping no other hook and skipping the unembedding."""

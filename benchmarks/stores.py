@@ -1,5 +1,6 @@
 """Recording a corpus, and reading it back."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 import entoscope as es
 from benchmarks import harness
 from benchmarks.harness import agree, header, medians, row, show
+from benchmarks.product import on_our_product
 from benchmarks.setting import Setting
 
 GROWTH = """
@@ -43,7 +45,7 @@ def main(setting: Setting) -> None:
     def last_states(cache: object) -> object:
         return es.activations(cache, "resid.post", layer=0, position=-1)
 
-    def peer(order: list[int], size: int = 32) -> torch.Tensor:
+    def peer(order: list[int], size: int) -> torch.Tensor:
         kept = {}
         for start in range(0, len(order), size):
             batch = order[start : start + size]
@@ -56,17 +58,18 @@ def main(setting: Setting) -> None:
     def stored() -> object:
         return last_states(es.record(bridge, prompts, store=tempfile.mkdtemp(dir=scratch.name))).load()
 
-    given, by_length = list(range(len(prompts))), sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
-    works = [lambda: last_states(es.record(bridge, prompts)), stored, lambda: peer(given), lambda: peer(by_length)]
-    agree(stored(), peer(by_length), 1e-3)
+    by_length = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+    sorted_peer = harness.fastest(functools.partial(peer, by_length, size) for size in (8, 32, 128))
+    works = [lambda: last_states(es.record(bridge, prompts)), stored, sorted_peer, on_our_product(sorted_peer)]
+    agree(stored(), sorted_peer(), 1e-3)
     times = medians(works, 3)
     scratch.cleanup()
     header(f"Recording 500 prompts, {sum(map(len, prompts)):,} tokens", "way", "time", "against entoscope in memory")
     names = [
         "entoscope, in memory",
         "entoscope, to a store",
-        "`run_with_cache`, padded batches of 32",
-        "the same, sorted by length first",
+        "`run_with_cache`, in batches sorted by length",
+        "the same, on our product",
     ]
     for name, time in zip(names, times, strict=True):
         row(name, show(time), f"{time / times[0]:.2f}x")

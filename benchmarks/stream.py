@@ -9,7 +9,7 @@ import torch
 
 import entoscope as es
 from benchmarks import harness
-from benchmarks.harness import Work, agree, header, medians, peak_megabytes, race, row, seconds, show
+from benchmarks.harness import Work, against, agree, header, medians, peak_megabytes, race, row, seconds, show
 from benchmarks.setting import Setting
 from entoscope.kernels.product import linear
 from entoscope.model.forms import as_model
@@ -43,12 +43,21 @@ def main(setting: Setting) -> None:
     long, short = setting.tokens(1, 256), setting.tokens(1, 6)
     harness.race_header("Logit lens")
     first = seconds(lens(short)), seconds(setting.peer_lenses(short)[0])
-    row("first call on a bridge, 6 tokens", *map(show, first), f"{first[1] / first[0]:.1f}x", "")
-    race(f"6 tokens x {depth} layers, from `load`'s model", lens(short, setting.model), setting.peer_lenses(short))
-    race("the same, from a bridge", lens(short), setting.peer_lenses(short))
-    race(f"256 tokens x {depth} layers, from a bridge", lens(long), setting.peer_lenses(long))
+    row("first call on a bridge, 6 tokens", show(first[0]), *against(*first), "", "", "")
+    for tokens in (short, long):
+        ours = {
+            f"{tokens.numel()} tokens x {depth} layers": lens(tokens, setting.model),
+            "the same, on a bridge": lens(tokens),
+        }
+        harness.races(ours, setting.peer_lenses(tokens))
+        harness.floor(
+            "the first of these",
+            lens(tokens, setting.model),
+            setting.bare_products(tokens.numel(), tokens.numel() * depth),
+        )
     cache, states = es.record(bridge, long), setting.peer_activations(long, "hook_resid_post")
     race(f"{256 * depth:,} recorded rows", read(cache), setting.peer_readouts(lambda: states))
+    harness.floor("the same", read(cache), setting.bare_products(0, 256 * depth))
     for tokens in (short, long):
         new_processes(setting, tokens)
     short_prompt(setting, short, lens(short, setting.model))
@@ -68,9 +77,9 @@ def new_processes(setting: Setting, tokens: torch.Tensor) -> None:
         times = medians([ours, peer], 3)
     row(
         f"a new process, {tokens.numel()} tokens: a store / the model",
-        *map(show, times),
-        f"{times[1] / times[0]:.1f}x",
-        "",
+        show(times[0]),
+        *against(*times),
+        *[""] * 3,
     )
 
 

@@ -15,9 +15,10 @@ from entoscope.lenses.inputs import require_ungrouped
 from entoscope.model.forms import as_model
 from entoscope.model.inputs import model_inputs
 from entoscope.recording.record import record
+from entoscope.sites import SITES
 from entoscope.store.reading import plain
 from entoscope.text.labels import TokenizerVocabulary
-from entoscope.text.prompts import with_bos
+from entoscope.text.prompts import refuse_bos, with_bos
 
 
 class ModelSource:
@@ -26,14 +27,15 @@ class ModelSource:
         live, site = self._model, run.config.site
         self.prompt, self.vocab, self.forward_passes = 0, live.vocab, int(run.prompt is not None)
         self.origin = _model_origin(live.facts())
-        layers = range(live.n_layers)
+        layers = live.layers_with(site)
         live.require(site, layers)
         sizes = dict(zip(site.axes, live.site_shape(site, layers), strict=True), layer=live.n_layers)
         if run.prompt is not None:
             encoder = live.encoder(tokenizer)
             (self._ids,) = model_inputs(live, [run.prompt], encoder, prepend_bos=run.prepend_bos, truncate=False)
-            sizes["position"] = len(self._ids)
-        self.extents = {axis: Extent(sizes[axis], np.arange(sizes[axis])) for axis in run.config.axes}
+            sizes["position"] = len(live.decoder_start if live.kind == "encoder-decoder" else self._ids)
+        held = {axis: np.arange(size) for axis, size in sizes.items()} | {"layer": np.array(layers)}
+        self.extents = {axis: Extent(sizes[axis], held[axis]) for axis in run.config.axes}
         _require_readable_heads(run, self.extents, live.n_heads)
 
     def cache(self, rows: Rows, progress: bool | None) -> xr.DataTree:
@@ -92,12 +94,15 @@ def _find_prompt(cache: xr.DataTree, tokens: layout.Tokens, run: LensInput) -> i
             "This cache does not know its tokens, so no prompt can be found. Give cache_from_arrays tokens=."
         )
     vocabulary, ids = layout.vocabulary_of(cache), run.prompt
+    refuse_bos(tokens.kind, run.prepend_bos)
     if isinstance(ids, str) and isinstance(vocabulary, TokenizerVocabulary):
-        bos = cache.attrs["bos_token"]
+        bos, bare = cache.attrs["bos_token"], vocabulary.encode([ids])[0].ids
         wanted = cache.attrs["prepend_bos"] if run.prepend_bos is None else run.prepend_bos
-        ids = with_bos(vocabulary.encode([ids])[0].ids, bos if wanted and bos >= 0 else None)
+        is_framed = tokens.kind != "decoder"
+        ids = vocabulary.frame.around(bare) if is_framed else with_bos(bare, bos if wanted and bos >= 0 else None)
     elif isinstance(ids, str) or any(isinstance(item, dict) for item in ids):
         raise ValueError("This cache has no means to tokenize that prompt. Give the prompt as token ids.")
+    tokens = tokens.keys_of(SITES["cross.pattern"])  # those of any encoder
     given = np.add.reduceat(~tokens.generated, tokens.starts[:-1], dtype=np.int64)
     for prompt in np.flatnonzero(given == len(ids)).tolist():
         if tokens.ids[tokens.starts[prompt] :][: len(ids)].tolist() == ids:

@@ -9,7 +9,8 @@ import torch
 import entoscope as es
 from entoscope import Filter, Lens, LensConfig, LensInput, ModelLocatorConfig
 from entoscope.configs import collector, reading
-from tests import hub, tiny
+from tests import hub, other_kinds, tiny, tiny_tokenizers
+from tests.model.test_more_decoders import built
 from tests.oracle import Oracle, assert_close
 
 IDS = tiny.prompts(5)[0]
@@ -209,3 +210,17 @@ def test_files_appear_together_and_others_are_left_alone(tmp_path, monkeypatch):
     with pytest.raises(UnicodeError):
         apply(config(top_k=1), save_dir=tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(("family", "tokenizer"), [("T5", "unigram"), ("BERT", "wordpiece")])
+def test_other_kinds_of_model_from_the_model_and_from_a_cache(family, tokenizer):
+    model, tokenizer = other_kinds.shared(family), getattr(tiny_tokenizers, tokenizer)()
+    cache = es.record(model, ["cat", "the cat"], tokenizer=tokenizer)
+    expected = es.logit_lens(es.activations(cache, "resid.post", prompt=1), cache, top_k=2).probability
+    run = LensInput(config("resid.post", ("layer", "position")), "the cat")
+    for lens in (Lens(model, tokenizer=tokenizer), Lens(cache)):
+        assert_close(lens.apply(run, return_collector=True, verbose=False).dataset().probability, expected)
+
+
+def test_in_a_hybrid_the_rows_are_of_the_layers_that_have_the_site():
+    assert set(apply(config(), model=built("LFM2")).dataset().layer.values) == {1}
