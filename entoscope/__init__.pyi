@@ -44,6 +44,7 @@ from .plots.attention import plot_attention as plot_attention
 from .plots.attribution import plot_attribution as plot_attribution
 from .plots.effects import plot_effects as plot_effects
 from .plots.evaluation import plot_evaluation as plot_evaluation
+from .plots.experts import plot_experts as plot_experts
 from .plots.lens import plot_lens as plot_lens
 from .plots.page import save_html as save_html
 from .plots.saving import save_figure as save_figure

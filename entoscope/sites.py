@@ -173,6 +173,16 @@ WRITERS = {site.sublayer: site for site in SITES.values() if site.writes}
 BLOCK_INPUT, BLOCK_OUTPUT = SITES["resid.pre"], SITES["resid.post"]
 ROUTER = SITES["mlp.router"]
 NEURON_SITES = [site for site in SITES.values() if "neurons" in site.needs]  # whose weights an expert has too
+SHARED = "shared"  # the label of the expert that every token goes through
+
+
+def expert_rows(site: Site) -> tuple[Site, Site]:
+    """Rows for this site's weights in the routed experts, and in the shared one. They have no activations."""
+    shared = Site(f"{site.name}.{SHARED}", site.title, "mlp", weight=site.weight)
+    return shared._replace(name=f"{site.name}.experts", axes=("expert", "neuron")), shared
+
+
+EXPERT_WEIGHTS = {row.name: row for site in NEURON_SITES for row in expert_rows(site)}
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from entoscope.text.labels import Token
 def search(
     w: xr.DataArray, cache: xr.DataTree, token: Token, *, top_k: int = 20, projection: str = "unembedding"
 ) -> xr.Dataset:
-    """The `layer`, `[head]`, `neuron` and `score` of the vectors in `w` with the largest product with `token`'s.
+    """The `layer`, `[expert or head]`, `neuron` and `score` of the vectors with the largest product with `token`'s.
 
     `w` is the result of `weights`. `projection="embedding"` suits the sites that read.
     """
@@ -32,16 +32,17 @@ def search(
         return linear(direction, to_tensor(values).reshape(-1, values.shape[-1])).numpy().reshape(values.shape[:-1])
 
     dims = [dim for dim in w.dims if dim != "d_model"]
-    # A layer at a time, so that a store is streamed.
-    parts = (
-        (w.variable.isel(layer=slice(i, i + 1)) for i in range(w.sizes["layer"])) if "layer" in dims else [w.variable]
-    )
-    found = [product(np.moveaxis(part.values, w.dims.index("d_model"), -1)) for part in parts]
-    scores = np.concatenate(found, axis=dims.index("layer")) if "layer" in dims else found[0]
+    scores = np.empty([w.sizes[dim] for dim in dims], np.float32)
+    outer = [dim for dim in dims if dim in ("layer", "expert")]  # one at a time, so that a store is streamed
+    for cell in np.ndindex(*(w.sizes[dim] for dim in outer)):
+        place: dict[Any, Any] = dict(zip(outer, cell, strict=True))
+        part = w.variable.isel(place)
+        values = np.moveaxis(part.values, part.dims.index("d_model"), -1)
+        scores[tuple(place.get(dim, slice(None)) for dim in dims)] = product(values)
     best = np.argsort(-scores.ravel(), kind="stable")[:top_k]
     variables: dict[str, Any] = {
         name: ("top", w[name].variable.set_dims({dim: w.sizes[dim] for dim in dims}).values.flat[best])
-        for name in ("layer", "head", "neuron")
+        for name in ("layer", "expert", "head", "neuron")
         if name in w.coords
     }
     coords = {"top": np.arange(len(best)), "site": w["site"].variable, "target": layout.scalar(vocabulary.label(index))}

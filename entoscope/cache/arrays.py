@@ -18,7 +18,7 @@ from entoscope.kernels.devices import as_array, plain_arithmetic, to_tensor
 from entoscope.kernels.readout import build_readout
 from entoscope.sites import SITES, Site, find_site, require_readable
 from entoscope.store.format import FORMAT, library_versions
-from entoscope.store.numbering import numbered_tree
+from entoscope.store.numbering import UNIT_AXES, numbered_tree
 from entoscope.text.prompts import as_ids, split_prompts
 
 _CHECKED_AT_ONCE = 128  # rows of logits
@@ -192,7 +192,7 @@ def _with_dims(x: Any, name: str, dims: Sequence[str]) -> xr.DataArray:
     if not isinstance(x, xr.DataArray) or set(x.dims) != set(dims) or not x.size:
         found = dict(x.sizes) if isinstance(x, xr.DataArray) else f"a {type(x).__name__}"
         raise ValueError(f"{name} is {found}. Give a DataArray with the dimensions {tuple(dims)}.")
-    for dim in (dim for dim in ("layer", "head", "neuron") if dim in x.indexes):
+    for dim in (dim for dim in ("layer", *UNIT_AXES) if dim in x.indexes):
         x = x if x.indexes[dim].is_monotonic_increasing else x.sortby(dim)
         index = x.indexes[dim]
         are_indices = index.dtype.kind in "iu" and index.is_unique and index[0] >= 0

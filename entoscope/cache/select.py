@@ -6,13 +6,14 @@ import numpy as np
 import xarray as xr
 
 from entoscope.cache import layout, ownership, selectors
+from entoscope.cache.experts import weights_node
 from entoscope.cache.layout import Tokens
 from entoscope.cache.origins import marked, site_attrs
 from entoscope.cache.rows import select_rows
 from entoscope.cache.selectors import Position, Selector
 from entoscope.cache.views import PaddedView, PatternView
 from entoscope.errors import require_flag
-from entoscope.sites import Site, find_site, require_readable
+from entoscope.sites import NEURON_SITES, SHARED, Site, find_site, require_readable
 from entoscope.store.numbering import UNIT_AXES
 from entoscope.store.reading import CacheHandle, chunk_like, plain
 from entoscope.text.labels import data_array
@@ -33,7 +34,7 @@ def activations(
     per_query_head: bool = False,
     packed: bool = False,
 ) -> xr.DataArray:
-    """What the model computed at `site`, over `(prompt, [layer], position, [head], neuron)`.
+    """What the model computed at `site`, over `(prompt, [layer], position, [head], neuron)`, or `expert` last.
 
     An int drops its dimension, a list or range keeps it, and None takes all that was recorded. A negative `position`
     counts from each prompt's own end, and a DataArray over `prompt` gives each prompt its own. Cells past the end of
@@ -114,14 +115,21 @@ def weights(
     layer: Selector = None,
     head: Selector = None,
     neuron: Selector = None,
+    expert: Selector | str = None,
     per_query_head: bool = False,
 ) -> xr.DataArray:
-    """The vectors that `site` reads or writes with, over `(layer, [head], neuron, d_model)`."""
+    """The vectors that `site` reads or writes with, over `(layer, [expert or head], neuron, d_model)`.
+
+    In a mixture of experts, the routed ones are numbered as in `mlp.router`. `expert="shared"` gives the one that
+    every token goes through, which has a width of its own.
+    """
     source, row = plain(cache), find_site(site)
     require_readable(row, "parameter_lens")
-    node = layout.site_node(source, "weights", row.name)
-    labels, picks = _select_axes(source, node, row, per_query_head, layer=layer, head=head, neuron=neuron)
+    node, units = weights_node(source, row, layer, expert), {"layer": layer, "head": head, "neuron": neuron}
+    is_shared = isinstance(expert, str) and row in NEURON_SITES
+    labels, picks = _select_axes(source, node, row, per_query_head, expert=None if is_shared else expert, **units)
     variable = node.variables["weight"].isel({dim: selectors.as_slice(indices) for dim, indices in picks.items()})
+    labels |= {"expert": layout.scalar(SHARED)} if is_shared else {}
     return chunk_like(_labelled(variable, source, row, labels, per_query_head), cache)
 
 
@@ -152,9 +160,9 @@ def _following(cache: xr.DataTree, tokens: Tokens, wanted: np.ndarray | None, pa
 
 
 def _select_axes(
-    cache: xr.DataTree, node: Any, site: Site, per_query_head: bool, **chosen: Selector
+    cache: xr.DataTree, node: Any, site: Site, per_query_head: bool, **chosen: Any
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """For layer, head and neuron: the labels selected, and where they lie in `node`."""
+    """For each axis: the labels selected, and where they lie in `node`."""
     labels, picks = {}, {}
     for axis, selector in chosen.items():
         if axis not in node.sizes:
@@ -178,7 +186,7 @@ def _labelled(
     variable: xr.Variable, cache: xr.DataTree, site: Site, coords: dict[str, Any], per_query_head: bool
 ) -> xr.DataArray:
     """An axis that was selected by an int is dropped."""
-    dropped = {axis: 0 for axis in ("layer", *UNIT_AXES) if axis in coords and not coords[axis].ndim}
+    dropped = {axis: 0 for axis in ("layer", *UNIT_AXES) if axis in variable.dims and not coords[axis].ndim}
     if per_query_head and site.shared_heads:
         coords = coords | {"per_query_head": np.array(True)}
     coords = coords | {"model": layout.scalar(cache.attrs["fingerprint"]), "site": layout.scalar(site.name)}

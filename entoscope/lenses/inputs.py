@@ -7,11 +7,12 @@ import torch
 import xarray as xr
 
 from entoscope.cache import layout, selectors
+from entoscope.cache.experts import sizes_of
 from entoscope.cache.origins import mixed_sites, with_true_labels
 from entoscope.kernels.devices import as_array
 from entoscope.lenses.engine.routes import Route
 from entoscope.lenses.summing import AXES, Groups, Summing, SumOver, choose_summing, label
-from entoscope.sites import Site, find_site, require_readable
+from entoscope.sites import SITES, Site, find_site, require_readable
 from entoscope.store.format import same_model
 from entoscope.translators.lookup import Translators, translators_for_site
 
@@ -119,9 +120,8 @@ def checked_vectors(
         order = selectors.locate("d_model", np.arange(width), vectors["d_model"].values, "This array")
         vectors = vectors.drop_vars("d_model").isel({} if (np.diff(order) == 1).all() else {"d_model": order})
     sizes = {"head": cache.attrs["n_heads"]}
-    name = vectors["site"].values.flat[0] if "site" in vectors.coords else None
-    if name in layout.recorded(cache, "weights"):
-        own = {str(dim): size for dim, size in cache["weights"][name].sizes.items()}
+    name = vectors["site"].values.flat[0] if "site" in vectors.coords else ""
+    if name in SITES and (own := sizes_of(cache, SITES[name], vectors)):
         sizes = own | sizes if "per_query_head" in vectors.coords else own
     return vectors, choose_summing(vectors, sum_over, groups, sizes, whole_by_default=False)
 

@@ -21,7 +21,7 @@ from entoscope.kernels.readout import Readout
 from entoscope.model.passes import Runner, UnreachedSite
 from entoscope.model.sources import sources_of
 from entoscope.model.taps import Batch, Tap
-from entoscope.sites import BLOCK_OUTPUT, NEURON_SITES, ROUTER, SITES, Kind, Site, Trait
+from entoscope.sites import BLOCK_OUTPUT, ROUTER, SITES, Kind, Site, Trait
 
 Place = tuple[str, int]  # a site and a layer
 
@@ -101,8 +101,9 @@ def missing_reason(runner: Runner, site: Site, layer: int) -> str | None:
         if anatomy.lacks(trait, layer):
             if trait == "neurons" and anatomy.experts(layer):
                 return (
-                    f"in layer {layer} it is not one set of neurons but a mixture of experts, which each see only some "
-                    "tokens. 'mlp.router' says which, and weights() gives their vectors from a recording with no prompts"
+                    f"in layer {layer} it is not one set of neurons but a mixture of experts, each of which sees only "
+                    "some tokens. 'mlp.router' says which, and weights() gives their vectors if you record with no "
+                    "prompts"
                 )
             return _LACKS[trait]
     if any(anatomy.point(SITES[name], layer) is None for name in anatomy.sites[site.name].checked_with):
@@ -178,7 +179,7 @@ def _mismatch(runner: Runner, batch: Batch, site: Site, layer: int, seen: dict[P
     if site.identity.kind == "routes":
         if not (experts := anatomy.experts(layer)) or not experts.has_linear_branch():
             return f"in layer {layer}, its experts have no linear branch"
-        terms = [anatomy.residual_multiplier * x for x in experts.terms(inputs[0], inputs[1], NEURON_SITES)]
+        terms = [anatomy.residual_multiplier * x for x in experts.terms(*inputs)]
         claims = {f"{first} through the experts' weights, times {site.name} == {total}": terms or [0 * outputs[0]]}
     elif weight is None:
         claims = {f"{' + '.join(site.identity.inputs)} == {total}": inputs}

@@ -27,7 +27,7 @@ class Experts:
 
     def __init__(self, routed: Any, shared: Any, shared_gate: Any) -> None:
         self._routed, self._shared, self._shared_gate = routed, shared, shared_gate
-        self.count, self.has_shared = len(routed.down_proj), shared is not None
+        self.count = len(routed.down_proj)
         self._neurons = routed.down_proj.shape[1 if routed.is_transposed else 2]
         self._delivers: list[Deliver] = []
 
@@ -42,6 +42,7 @@ class Experts:
         if shared is not None:
             matrices += [getattr(_own(children(shared).get(name)), "weight", None) for name in _PROJECTIONS.values()]
         are_plain = all(isinstance(x, Tensor) and x.is_floating_point() and x.itemsize > 1 for x in matrices)
+        are_plain &= shared is None or hasattr(shared, "act_fn")
         return cls(routed, shared, parts.get("shared_expert_gate")) if are_plain else None
 
     @contextlib.contextmanager
@@ -72,14 +73,20 @@ class Experts:
         output = forward(states, chosen, fixed.gather(1, chosen))
         return _RouterSlope.apply(output, router, states, forward) if router.requires_grad else output
 
-    def weight(self, site: Site) -> Float[Tensor, "expert neuron d_model"]:
-        stack = (self._routed.down_proj if site.writes else self._routed.gate_up_proj).detach()
-        stack = stack if self._routed.is_transposed == site.writes else stack.mT
-        return stack if site.writes else stack[:, self._branch(site.weight == "W_in")]
+    def weight(self, row: Site) -> Float[Tensor, "*expert neuron d_model"] | None:
+        """For a row of `EXPERT_WEIGHTS`."""
+        if "expert" in row.axes:
+            return self._stack(str(row.weight))
+        if self._shared is None:
+            return None
+        matrix = self._projection(str(row.weight)).weight.detach()
+        return matrix.T if row.weight == "W_out" else matrix
 
-    def shared_weight(self, site: Site) -> Float[Tensor, "neuron d_model"]:
-        matrix = self._projection(str(site.weight)).weight.detach()
-        return matrix.T if site.writes else matrix
+    def _stack(self, weight: str) -> Float[Tensor, "expert neuron d_model"]:
+        writes = weight == "W_out"
+        stack = (self._routed.down_proj if writes else self._routed.gate_up_proj).detach()
+        stack = stack if self._routed.is_transposed == writes else stack.mT
+        return stack if writes else stack[:, self._branch(weight == "W_in")]
 
     def _branch(self, is_linear: bool) -> slice:
         """Where the gate's neurons, or the linear ones, lie in the matrix that holds both."""
@@ -90,20 +97,21 @@ class Experts:
     def _projection(self, weight: str) -> Any:
         return _own(children(self._shared)[_PROJECTIONS[weight]])
 
-    def terms(self, states: States, router: Router, sites: list[Site]) -> list[States]:
-        """What each expert in use adds to the output, worked out from the weights of `sites`: gate, linear and out."""
+    def terms(self, states: States, router: Router) -> list[States]:
+        """What each expert in use adds to the output, worked out from the weights that a cache would hold."""
         routed, terms = self._routed, []
         for expert in router.any(0).nonzero().flatten().tolist():
-            gate, linear, out = (self.weight(site)[expert].to(states) for site in sites)
+            gate, linear, out = (self._stack(name)[expert].to(states) for name in _PROJECTIONS)
             both = states.new_zeros(len(states), 2 * len(gate))
             both[:, self._branch(False)], both[:, self._branch(True)] = states @ gate.T, states @ linear.T
             biases = (routed.gate_up_proj_bias, routed.down_proj_bias) if routed.has_bias else ()
             before, after = [bias[expert].detach().to(states) for bias in biases] or (0, 0)
-            terms.append(einsum(router[:, expert], routed._apply_gate(both + before) @ out + after, "t, t d -> t d"))
-        if self.has_shared:
-            gate, linear, out = (functools.partial(_through, self._projection(str(site.weight))) for site in sites)
+            terms.append(router[:, [expert]] * (routed._apply_gate(both + before) @ out + after))
+        if self._shared is not None:
+            into_gate, into_linear, out_of = map(self._projection, _PROJECTIONS)
+            neurons = self._shared.act_fn(_through(into_gate, states)) * _through(into_linear, states)
             share = 1 if self._shared_gate is None else _through(self._shared_gate, states).sigmoid()
-            terms.append(share * out(self._shared.act_fn(gate(states)) * linear(states)))
+            terms.append(share * _through(out_of, neurons))
         return terms
 
     def has_linear_branch(self) -> bool:
@@ -142,5 +150,5 @@ def _own(module: Any) -> Any:
 
 
 def _through(projection: Any, x: Tensor) -> Tensor:
-    tensors = (projection.weight, projection.bias)
-    return functional.linear(x, *(None if each is None else each.detach().to(x) for each in tensors))
+    bias = None if projection.bias is None else projection.bias.detach().to(x)
+    return functional.linear(x, projection.weight.detach().to(x), bias)

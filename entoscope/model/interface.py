@@ -20,7 +20,7 @@ from entoscope.model.identity import Identity
 from entoscope.model.passes import Runner
 from entoscope.model.sources import Sources
 from entoscope.model.taps import Batch, Start, Tap
-from entoscope.sites import BLOCK_OUTPUT, ROUTER, SITES, Site
+from entoscope.sites import BLOCK_OUTPUT, EXPERT_WEIGHTS, ROUTER, SITES, Site
 from entoscope.text.encoder import Encoder, HasTokenizer
 
 OwnLogits = Callable[[Batch, bool], Tensor]  # the caller's model on a batch, with their hooks or without
@@ -177,6 +177,8 @@ class Model(HasTokenizer):
         return stack[start : start + len(layers)]
 
     def _weight(self, site: Site, layer: int) -> Any:
+        if site.name in EXPERT_WEIGHTS:
+            return (experts := self._anatomy.experts(layer)) and experts.weight(site)
         return self.once((site.name, layer), lambda: self._anatomy.weight(site, layer))
 
     def attention_scale(self, layer: int) -> float | None:
@@ -210,12 +212,15 @@ class Model(HasTokenizer):
 
     def layers_with(self, site: Site) -> list[int]:
         """In a hybrid, only some have it. If none has, it is all, so that to ask for them gives the reason."""
+        return self.only_layers_with(site) or list(range(self.n_layers))
 
+    def only_layers_with(self, site: Site) -> list[int]:
         def find() -> list[int]:
-            needed = [SITES[name] for name in dict.fromkeys((site.name, *site.weights_needed))]
             layers = range(self.n_layers)
-            having = [i for i in layers if not any(checks.missing_reason(self._runner, each, i) for each in needed)]
-            return having or list(layers)
+            if site.name in EXPERT_WEIGHTS:
+                return [i for i in layers if self._weight(site, i) is not None]
+            needed = [SITES[name] for name in dict.fromkeys((site.name, *site.weights_needed))]
+            return [i for i in layers if not any(checks.missing_reason(self._runner, each, i) for each in needed)]
 
         return list(self.once(("layers", site.name), find))
 
@@ -231,6 +236,7 @@ class Model(HasTokenizer):
         found = self._found
         if found.probe_state is None:
             found.probe_state = self._compare_with_own(checks.forked_batch(self.vocab, self.kind), user_hooks=False)
+        sites = [ROUTER if site.name in EXPERT_WEIGHTS else site for site in sites]  # its check goes through them
         for site in sites:
             self.require(site, layers)
         names = dict.fromkeys(name for site in sites for name in (site.name, *site.weights_needed))

@@ -12,9 +12,10 @@ from entoscope.plots.style import shorten, show_spaces
 
 Dims = str | Sequence[str] | None
 
-SCALARS = ("site", "circuit", "side", "layer", "head", "neuron", "mark", "position", "target", "token_set")
+_UNITS = ("layer", "expert", "head", "neuron")
+SCALARS = ("site", "circuit", "side", *_UNITS, "mark", "position", "target", "token_set")
 PANELS = ("model", "mark")  # these stand side by side under headings
-_PREFIXES = {"layer": "L", "head": "H", "neuron": "N", "prompt": "P"}
+_PREFIXES = {"layer": "L", "expert": "E", "head": "H", "neuron": "N", "prompt": "P"}
 _TOKEN_COORDS = {"position": "input_str_token", "key_position": "key_str_token"}
 
 
@@ -77,7 +78,7 @@ def slices(data: Labelled, dims: Sequence[Hashable]) -> Iterator[Labelled]:
 
 def members(data: xr.Dataset, dim: Hashable) -> list[str] | None:
     """Names such as `L3 H1`, where `dim` merely counts through a list of heads, neurons or packed tokens."""
-    axes = ("prompt", "layer", "head", "neuron", "position")
+    axes = ("prompt", *_UNITS, "position")
     along = [name for name in axes if name in data.coords and data[name].dims == (dim,)]
     labels = data[dim].values.tolist()
     if dim in axes or len(along) < 1 + (dim in data.coords) or any(isinstance(each, str | float) for each in labels):

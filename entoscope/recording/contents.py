@@ -11,7 +11,7 @@ from entoscope.cache.tensors import tensor_variable
 from entoscope.model.interface import Model
 from entoscope.recording.capture import Recorder
 from entoscope.recording.selection import Kept
-from entoscope.sites import SITES, WRITERS, Site
+from entoscope.sites import EXPERT_WEIGHTS, SITES, WRITERS, Site
 from entoscope.store.format import FORMAT, library_versions
 from entoscope.text.encoder import Encoder
 
@@ -22,7 +22,10 @@ def model_nodes(model: Model, tokenizer_json: bytes | None, kept: Sequence[Kept]
         "vocabulary": layout.vocabulary_node(tokenizer_json),
     }
     for name in dict.fromkeys(name for each in kept for name in each.site.weights_needed):
-        site, layers = SITES[name], _layers(each for each in kept if name in each.site.weights_needed)
+        site, layers = (
+            (SITES | EXPERT_WEIGHTS)[name],
+            _layers(each for each in kept if name in each.site.weights_needed),
+        )
         model.site_shape(site, layers)
         weight = tensor_variable(("layer", *site.axes, "d_model"), model.weights(site, layers))
         variables = {"weight": weight}

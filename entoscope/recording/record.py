@@ -32,13 +32,12 @@ from entoscope.recording.selection import (
     Kept,
     Sites,
     asked_sites,
-    chosen_layers,
     kept_tokens,
     selection,
     shared_positions,
+    weight_selections,
 )
 from entoscope.recording.streaming import stream
-from entoscope.sites import SITES
 from entoscope.store.location import Location, Store
 from entoscope.store.numbering import numbered_tree
 from entoscope.store.reading import open_cache
@@ -120,11 +119,6 @@ def record(
         check_destination(location, overwrite)
 
     live = as_model(model, device)
-    if not asked:
-        live.verify()
-        asked = {
-            site: {} for site in SITES.values() if site.weight and live.has(site, chosen_layers(live, site, layer))
-        }
     encoder = live.encoder(tokenizer)
     run = run_of(live, prompts, encoder, prepend_bos, truncate)
     live, inputs, edits = live.reading(run.sources), run.inputs, run.edits
@@ -133,7 +127,10 @@ def record(
             f"{live.name!r} is a masked model, which reads a text whole and continues none. Leave answers out, and put "
             "its mask token in the prompt."
         )
-    kept = [selection(live, site, own, len(inputs), layer=layer, position=position) for site, own in asked.items()]
+    if prompts is None:
+        kept = weight_selections(live, asked, layer)
+    else:
+        kept = [selection(live, site, own, len(inputs), layer=layer, position=position) for site, own in asked.items()]
     tails = None if answers is None else answer_ids(live, run, answers)
     room = generate if tails is None else np.array(list(map(len, tails)))
     if edits or any(each is not None for each in given.values()):

@@ -11,7 +11,7 @@ from entoscope.cache.layout import Tokens
 from entoscope.cache.rows import lengths_of
 from entoscope.errors import summarise
 from entoscope.model.interface import Model
-from entoscope.sites import SITES, Site, find_site
+from entoscope.sites import NEURON_SITES, SITES, Site, expert_rows, find_site
 
 Sites = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
 
@@ -20,7 +20,7 @@ class Kept(NamedTuple):
     site: Site
     layers: list[int]
     positions: dict[str, Any]  # as `position_attrs` gives them
-    units: dict[str, np.ndarray]  # the heads or neurons, where they are not all kept
+    units: dict[str, np.ndarray]  # the experts, heads or neurons, where they are not all kept
 
 
 def asked_sites(sites: Sites, *, has_prompts: bool) -> dict[Site, Mapping[str, Any]]:
@@ -60,6 +60,32 @@ def selection(model: Model, site: Site, own: Mapping[str, Any], n_prompts: int, 
     units = {axis: np.unique(selectors.resolve(axis, chosen.get(axis), size)) for axis, size in sizes.items()}
     units = {axis: held for axis, held in units.items() if len(held) < sizes[axis]}
     return Kept(site, layers, selectors.position_attrs(chosen["position"], n_prompts), units)
+
+
+def weight_selections(model: Model, asked: Mapping[Site, Mapping[str, Any]], layer: selectors.Selector) -> list[Kept]:
+    """For a recording with no prompts. If no site is `asked`, it keeps all weights that can be read."""
+    if not asked:
+        model.verify()
+    kept = []
+    for site in asked or [site for site in SITES.values() if site.weight]:
+        for row, layers in _holders(model, site, asked.get(site, {}).get("layer", layer)).items():
+            if asked and row is site:
+                model.require(site, layers)
+            if asked or model.has(row, layers):
+                kept.append(Kept(row, layers, {}, {}))
+    return kept
+
+
+def _holders(model: Model, site: Site, layer: selectors.Selector) -> dict[Site, list[int]]:
+    """The chosen layers, by the row that holds the site's weights there: its own, or those of experts."""
+    chosen = selectors.resolve("layer", layer, model.n_layers)
+    rows = expert_rows(site) if site in NEURON_SITES else ()
+    found = {row: [i for i in model.only_layers_with(row) if i in chosen] for row in rows}
+    mixtures = set().union(*found.values())
+    if not mixtures:
+        return {site: chosen_layers(model, site, layer)}
+    own = model.only_layers_with(site) if layer is None else sorted(set(chosen.ravel().tolist()) - mixtures)
+    return {row: layers for row, layers in ({site: own} | found).items() if layers}
 
 
 def shared_positions(kept: Sequence[Kept]) -> dict[str, Any] | None:

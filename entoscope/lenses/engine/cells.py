@@ -39,7 +39,7 @@ class Cells:
                     f"This array's {name} changes along {crossed[0]}, so its {crossed[0]}s do not share their weights. "
                     f"Give that dimension another name, as in .swap_dims({crossed[0]}='unit')."
                 )
-        varying = {"layer", *(dim for label in self._labels.values() for dim in label.dims)}
+        varying = {"layer", "expert", *(dim for label in self._labels.values() for dim in label.dims)}
         free = [dim for dim in self.sizes if dim not in AXES]
         self._outer, self._rows = [dim for dim in free if dim in varying], [dim for dim in free if dim not in varying]
         self._by_weights = by_weights
