@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch.nn import functional
 
+from tests import other_kinds
 from tests.oracle import Oracle, child
 
 
@@ -47,6 +48,16 @@ def removed(index, *directions):
     return lambda x: replaced(index, x[index] - x[index] @ projector)(x)
 
 
+def _visit(edits, seen, site, layer, x):
+    before = x = x.view_as(x)  # a node of its own, where two sites hold one tensor
+    for change in (change for *place, change in edits if place == [site, layer]):
+        x = change(x)
+    if not site.endswith("pattern"):
+        return seen.setdefault((site, layer), x)
+    seen[site, layer] = x.where(before > 0, 0)
+    return seen[site, layer].where(before > 0, 0)  # so that masked keys have no gradient either
+
+
 class EditOracle(Oracle):
     @functools.cached_property
     def site_names(self):
@@ -56,19 +67,10 @@ class EditOracle(Oracle):
 
     def run(self, ids, edits=()):
         """One whole pass. A pattern's masked keys stay at zero, whatever a change gives."""
-        seen, count = {}, len(ids)
-
-        def visit(site, layer, x):
-            before = x = x.view_as(x)  # a node of its own, where two sites hold one tensor
-            for change in (change for *place, change in edits if place == [site, layer]):
-                x = change(x)
-            if site != "attn.pattern":
-                return seen.setdefault((site, layer), x)
-            seen[site, layer] = x.where(before > 0, 0)
-            return seen[site, layer].where(before > 0, 0)  # so that masked keys have no gradient either
-
+        seen = {}
+        visit = functools.partial(_visit, edits, seen)
         with contextlib.ExitStack() as stack:
-            hooks = _Hooks(stack, count)
+            hooks = _Hooks(stack, len(ids))
             if child(self.base, "project_in") is None:
                 embedder = child(self.base, "word_embeddings_layernorm") or self.model.get_input_embeddings()
                 scale = getattr(self.config, "embedding_multiplier", 1.0)
@@ -130,6 +132,98 @@ class EditOracle(Oracle):
         hooks.after(block, at("resid.post"))
 
 
+def _run_hooked(model, count, edits, hook_block, call):
+    seen = {}
+    visit = functools.partial(_visit, edits, seen)
+    with contextlib.ExitStack() as stack:
+        hooks = _Hooks(stack, count)
+        decoder = model.get_decoder() if model.config.is_encoder_decoder else model
+        hooks.after(decoder.get_input_embeddings(), functools.partial(visit, "embed", 0))
+        for layer, block in enumerate(other_kinds.blocks(model)):
+            hooks.before(block, functools.partial(visit, "resid.pre", layer))
+            hook_block(hooks, layer, block, lambda site, layer=layer: functools.partial(visit, site, layer), seen)
+            hooks.after(block, functools.partial(visit, "resid.post", layer))
+        logits = call().logits[0]
+    assert {(site, layer) for site, layer, _ in edits} <= set(seen)
+    return Pass(logits, seen)
+
+
+def _by_head(function, heads):
+    return lambda x: function(x.unflatten(-1, (heads, -1)))
+
+
+def _middle(function, seen, layer):
+    """For attention's output, which gives whatever leads to the edited stream."""
+    return lambda x: function(seen["resid.pre", layer] + x) - seen["resid.pre", layer]
+
+
+_MIDDLE_NORMS = {"bart": "encoder_attn_layer_norm", "distilbert": "sa_layer_norm"}
+
+
+def run_other_kind(model, ids, edits=(), answer=()):
+    """`EditOracle.run` for an encoder-decoder or a masked encoder."""
+    kind, heads = model.config.model_type, other_kinds.HEADS
+    parents = {each: module for module in model.modules() for each in module.children()}
+
+    def hook_block(hooks, layer, block, at, seen):
+        linear = other_kinds.linear_layers(model, layer)
+
+        def part(site, name, x):
+            index = other_kinds._part(model, name, torch.arange(x.shape[-1]))
+            return replaced((slice(None), index), at(site)(x[:, index]))(x)
+
+        hooks.before(parents[linear["q"]], at("attn.in"))
+        hooks.at_softmax(parents[linear["q"]], at("attn.pattern"))
+        hooks.before(linear["pre"] if kind == "bart" else parents[linear["pre"]], at("mlp.in"))
+        for site, name in other_kinds._READERS.items():
+            if name in linear:
+                hooks.after(linear[name], functools.partial(part, site, name))
+        for site, name in other_kinds._WRITERS.items():
+            if name in linear:
+                hooks.before(linear[name], at(site) if name == "down" else _by_head(at(site), heads))
+                for output in ("out",) if name == "cross" else ("out_pre_norm", "out"):
+                    hooks.after(linear[name], at(f"{site.partition('.')[0]}.{output}"))
+        if "cross" in linear:
+            hooks.at_softmax(parents[linear["cross"]], at("cross.pattern"))
+        if kind == "t5":
+            hooks.after(block.layer[1], at("resid.mid"))
+        elif kind == "modernbert":
+            hooks.after(linear["o"], _middle(at("resid.mid"), seen, layer))
+        else:
+            hooks.after(block.get_submodule(_MIDDLE_NORMS.get(kind, "attention.output.LayerNorm")), at("resid.mid"))
+
+    options, count = {}, len(ids)
+    if model.config.is_encoder_decoder:  # whose halves may share an embedding
+        options, count = {"encoder_outputs": model.get_encoder()(torch.tensor([ids]))}, 1 + len(answer)
+    return _run_hooked(model, count, edits, hook_block, lambda: other_kinds.run(model, ids, answer, **options))
+
+
+def run_newer_decoder(model, ids, edits=()):
+    """The same for mixtures of experts and hybrids. `attn.out` and `mlp.out` are right where no norm follows them."""
+
+    def hook_block(hooks, layer, block, at, seen):
+        if (attention := child(block, "self_attn", "attn")) is not None:
+            output = child(attention, "o_proj", "out_proj")
+            hooks.before(attention, at("attn.in"))
+            hooks.at_softmax(attention, at("attn.pattern"), hasattr(attention, "sinks"))
+            for name in "qkv":
+                if (projection := child(attention, f"{name}_proj")) is not None:
+                    hooks.after(projection, lambda x, name=name: at(f"attn.{name}")(x.unflatten(-1, (-1, 8))))
+            hooks.before(output, _by_head(at("attn.z"), other_kinds.HEADS))
+            for change in (at("attn.out_pre_norm"), at("attn.out"), _middle(at("resid.mid"), seen, layer)):
+                hooks.after(output, change)
+        if (mlp := child(block, "mlp", "feed_forward", "ffn")) is not None:
+            hooks.before(mlp, at("mlp.in"))
+            hooks.after(mlp, at("mlp.out_pre_norm"))
+            hooks.after(mlp, at("mlp.out"))
+            if (down := child(mlp, "down_proj", "w2")) is not None:
+                hooks.before(down, at("mlp.post"))
+            if (experts := child(mlp, "experts")) is not None:
+                hooks.at_router(experts, at("mlp.router"))
+
+    return _run_hooked(model, len(ids), edits, hook_block, lambda: model(torch.tensor([ids]), use_cache=False))
+
+
 class _Hooks(NamedTuple):
     """Shows each function a module's tensor as `[position, width]`, until the stack closes."""
 
@@ -155,12 +249,24 @@ class _Hooks(NamedTuple):
 
         self.stack.enter_context(module.register_forward_hook(hook))
 
-    def at_softmax(self, attention, function):
+    def at_router(self, experts, function):
+        """Every expert is run for every token, at its weight."""
+
+        def hook(module, args):
+            states, chosen, weights = args
+            count = len(module.down_proj)
+            router = function(weights.new_zeros(len(states), count).scatter(1, chosen, weights))
+            return states, torch.arange(count).expand(len(states), -1), router
+
+        self.stack.enter_context(experts.register_forward_pre_hook(hook))
+
+    def at_softmax(self, attention, function, has_sink=False):
         softmax, inside = functional.softmax, self.stack.enter_context(contextlib.ExitStack())
 
         def tapped(*args, **kwargs):
             pattern = softmax(*args, **kwargs)
-            return function(pattern.reshape(-1, self.count, self.count)).reshape(pattern.shape)
+            keys, sink = pattern.split([pattern.shape[-1] - has_sink, int(has_sink)], -1)
+            return torch.cat([function(keys.flatten(0, -3)).reshape(keys.shape), sink], -1)
 
         def enter(*_):
             inside.enter_context(mock.patch.object(functional, "softmax", tapped))

@@ -22,9 +22,11 @@ def parse_heads(texts: list[str] | None) -> Heads:
 def zeroed(heads: Heads, model: Any, device: str | None) -> list[Any]:
     """The edits that zero these heads at every position."""
     from entoscope.model.forms import as_model
+    from entoscope.sites import SITES
 
     live = as_model(model, device)
     for layer, head in heads:
+        live.require(SITES["attn.z"], [layer] if layer < live.n_layers else [])
         if layer >= live.n_layers or head >= live.n_heads:
             raise ValueError(
                 f"--ablate {layer}.{head} is outside this model, which has {live.n_layers} layers of {live.n_heads} "

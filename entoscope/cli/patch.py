@@ -14,7 +14,10 @@ def patch(
     corrupt: Annotated[str, Argument(help="The text into whose run they are written. It has as many tokens.")],
     target: Annotated[str, Option(help="The answer to measure, by its exact text, with any leading space.")],
     versus: Annotated[str | None, Option(help="Another answer, whose value is subtracted.")] = None,
-    site: Annotated[str, Option(help="What to patch. A site with heads is patched a head at a time.")] = "resid.pre",
+    site: Annotated[str, Option(help="What to patch. Heads or experts are patched one at a time.")] = "resid.pre",
+    measure_at: Annotated[
+        int | None, Option(help="The position that is measured. By default the last, or a masked model's mask token.")
+    ] = None,
     method: Annotated[
         Literal["exact", "gradient"], Option(help="gradient estimates every cell from one backward pass.")
     ] = "exact",
@@ -37,17 +40,18 @@ def patch(
     row = find_site(site)
     live = as_model(checkpoint(model, revision, model_dtype), device)
     run = run_of(live, [clean, corrupt], live.encoder(None), prepend_bos)
-    cut = [show_spaces("|".join(run.vocabulary.labels(ids))) for ids in run.inputs]
-    if run.lengths[0] != run.lengths[1]:
+    cut = [show_spaces("|".join(run.vocabulary.labels(ids))) for ids in run.sources or run.inputs]
+    lengths = run.along(row, row.axes[-1]).lengths
+    if lengths[0] != lengths[1]:
         raise ValueError(
-            f"The clean prompt has {run.lengths[0]} tokens, '{cut[0]}', and the corrupt one has {run.lengths[1]}, "
+            f"The clean prompt has {lengths[0]} tokens, '{cut[0]}', and the corrupt one has {lengths[1]}, "
             f"'{cut[1]}', so their positions do not match. Reword one until both have as many; `entoscope tokens` "
             "shows how a text is cut."
         )
     cache = es.record(live, [clean], row.name, prepend_bos=prepend_bos)
-    measure: dict[str, Any] = {"target": target, "versus": versus, "prepend_bos": prepend_bos}
+    measure: dict[str, Any] = {"target": target, "versus": versus, "measure_at": measure_at, "prepend_bos": prepend_bos}
     unedited = es.patch(live, [clean], add=es.place(0, row.name), **measure)["baseline"].item()
-    over = ["layer"] * row.layered + ["head" if "head" in row.axes else "position"]
+    over = ["layer"] * row.layered + [row.axes[0] if row.axes[0] in ("head", "expert") else "position"]
     result = es.patch(live, [corrupt], replace=es.activations(cache, row.name), over=over, method=method, **measure)
     _show(result.isel(prompt=0), unedited, cut, html, csv)
     if method == "gradient":

@@ -12,6 +12,7 @@ from entoscope.errors import argument
 from entoscope.interventions.editor import Editor
 from entoscope.interventions.edits import Edit
 from entoscope.interventions.engine import last_states
+from entoscope.interventions.labels import shown
 from entoscope.interventions.metrics import Metric, Scorer
 from entoscope.interventions.runs import Run
 from entoscope.interventions.targets import Target
@@ -58,9 +59,28 @@ def require_slope(metric: Any) -> None:
         raise ValueError(f"The gradient of 'kl' is zero at the baseline. Give {argument('target')} and another metric.")
 
 
+def _mask_positions(run: Run) -> xr.DataArray:
+    found = [np.flatnonzero(ids == run.mask_token) for ids in run.inputs]
+    remedy = f"say which position is measured with {argument('measure_at')}."
+    if run.mask_token is None:
+        raise ValueError(
+            f"A masked model is measured at its mask token, and none is known. Give a tokenizer with one, or {remedy}"
+        )
+    for prompt, positions in enumerate(found):
+        if len(positions) != 1:
+            raise ValueError(
+                f"A masked model is measured at its mask token, and prompt {prompt} has {len(positions) or 'none'}: "
+                f"{shown(run.vocabulary.labels(run.inputs[prompt]))}. Put one "
+                f"{run.vocabulary.label(run.mask_token)} in each prompt, or {remedy}"
+            )
+    return xr.DataArray(np.concatenate(found), dims="prompt")
+
+
 def _measured_ends(model: Model, run: Run, measure_at: Any, targets: Sequence[Target]) -> np.ndarray:
     """For each prompt, one past the position that is measured."""
     lengths = xr.Variable("prompt", run.lengths)
+    if measure_at is None:
+        measure_at = _mask_positions(run) if run.kind == "masked" else -1
     labels = selectors.position_labels(measure_at, xr.DataArray(np.arange(lengths.size), dims="prompt"))
     if set(labels.dims) - {"prompt"}:
         raise ValueError(

@@ -18,9 +18,10 @@ from entoscope.model.checks import Place
 from entoscope.model.interface import Model
 from entoscope.model.reaching import Prepared
 from entoscope.model.taps import Batch, Tap, first_block
+from entoscope.model.write_checks import visible_keys
 from entoscope.sites import SITES, Site
 
-Units = Float[Tensor, "row position head unit"]  # a unit is a neuron, or a pattern's key
+Units = Float[Tensor, "row position head unit"]  # a unit is a neuron, an expert, or a pattern's key
 
 _NUMBERS_AT_ONCE = 2**22
 _ROUNDING = 4e-6  # between two passes over the same tokens, relative to a vector
@@ -32,11 +33,12 @@ class _Touched(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
     positions: np.ndarray
+    lasts: np.ndarray  # the last position of each one's row
     along: dict[str, np.ndarray]  # indices along `prompt`, `position` and the named dimensions of the edit
 
     def take(self, chosen: np.ndarray) -> "_Touched":
         index = {name: each[chosen] for name, each in self.along.items()}
-        return _Touched(self.rows[chosen], self.columns[chosen], self.positions[chosen], index)
+        return _Touched(self.rows[chosen], self.columns[chosen], self.positions[chosen], self.lasts[chosen], index)
 
 
 class Editor:
@@ -57,7 +59,8 @@ class Editor:
         for (name, layer), edits in self.places.items():
             if edits := [edit for edit in edits if edit.applies(layer, cells, len(rows)).any()]:
                 site, write = SITES[name], functools.partial(self.write, edits, layer, rows, cells)
-                act = Prepared(write, functools.partial(self._find_mask, layer)) if site.is_pattern else write
+                has_mask = site.is_pattern and site.keys(self._model.kind) != "source"
+                act = Prepared(write, functools.partial(self._find_mask, layer)) if has_mask else write
                 taps.append(Tap(site, layer, act, writes=True))
         return taps
 
@@ -123,6 +126,7 @@ class Editor:
     def _touched(self, edit: Edit, layer: int, rows: np.ndarray, cells: Cells, positions: np.ndarray) -> _Touched:
         active = np.flatnonzero(edit.applies(layer, cells, len(rows)))
         positions = positions[active]
+        last = positions.max(1, initial=-1, keepdims=True)
         if edit.positions is None:
             which, columns = np.nonzero(positions >= 0)
             slots = 0 * which
@@ -133,13 +137,12 @@ class Editor:
                 else np.arange(edit.positions.shape[1])[None]
             )
             wanted = edit.positions[self._prompts[rows[active]][:, None], slots]
-            last = positions.max(1, initial=-1, keepdims=True)
             columns = wanted - last + (positions == last).argmax(1, keepdims=True)
             which, slot = np.nonzero((wanted >= 0) & (wanted <= last) & (columns >= 0))
             columns, slots = columns[which, slot], np.broadcast_to(slots, wanted.shape)[which, slot]
         index = {name: cells[name][active[which]] for name in edit.named}
         index |= {"prompt": rows[active[which]], "position": slots}
-        return _Touched(active[which], columns, positions[which, columns], index)
+        return _Touched(active[which], columns, positions[which, columns], last[which, 0], index)
 
     def _table(self, edit: Edit, layer: int) -> tuple[list[str], Float[Tensor, "*index direction head unit"]]:
         """An edit's values in one layer, and the dimensions that come before the last three."""
@@ -178,15 +181,22 @@ class Editor:
             values = _spread(values, 2, on_device(edit.heads, "h -> 1 1 h 1"), n_heads)
         if not edit.site.is_pattern:
             return values if edit.units is None else _spread(values, 3, on_device(edit.units, "u -> 1 1 1 u"), n_units)
-        # The last columns of a pattern's keys are its queries.
-        keys = np.arange(n_units) + (touched.positions - touched.columns - n_units + width)[:, None]
+        keys, visible = self._keys(edit.site, layer, touched, width, n_units)
         if edit.units is not None:
             wanted = edit.units[self._prompts[touched.along["prompt"]]]
             columns = np.where((wanted >= 0) & (wanted >= keys[:, :1]), wanted - keys[:, :1], n_units).clip(max=n_units)
             values = _spread(values, 3, on_device(columns, "e u -> e 1 1 u"), n_units + 1)[..., :-1]
-        first = self._model.first_visible_keys(layer, touched.positions.max() + 1)[touched.positions]
-        visible = (keys >= first[:, None]) & (keys <= touched.positions[:, None])
         return values.where(on_device(visible, "e u -> e 1 1 u"), torch.nan)
+
+    def _keys(self, site: Site, layer: int, touched: _Touched, width: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each entry of a pattern, the position of each of its `count` keys, and whether it may attend to it."""
+        model, queries = self._model, touched.positions[:, None]
+        if model.sources and site.keys(model.kind) == "source":
+            keys = np.broadcast_to(np.arange(count), (len(queries), count))
+            return keys, keys < model.sources.lengths[self._prompts[touched.along["prompt"]], None]
+        keys = np.arange(count) + queries - touched.columns[:, None] - count + width  # the last are the queries
+        first = model.first_visible_keys(layer, touched.lasts.max() + 1)
+        return keys, visible_keys(first, queries, keys, model.kind) & (keys <= touched.lasts[:, None])
 
 
 def as_units(x: Tensor, site: Site) -> Units:

@@ -27,7 +27,7 @@ class Edit(NamedTuple):
     layers: np.ndarray
     positions: np.ndarray | None  # [prompt, position]; -1 where the prompt has none
     heads: np.ndarray | None
-    units: np.ndarray | None  # neurons; or a pattern's keys, as positions are
+    units: np.ndarray | None  # neurons or experts; or a pattern's keys, as positions are
     stage: int  # a cache's edits come before those of a call on it
     description: str
     mark: str  # a hash of the array that it came from
@@ -48,10 +48,10 @@ class Edit(NamedTuple):
         return {axis: index for axis, index in found.items() if index is not None}
 
     def fits(self, sizes: Mapping[str, int]) -> bool:
-        """Whether a model with these sizes at its site has its heads and neurons."""
+        """Whether a model with these sizes at its site has its heads, neurons or experts."""
         return all(
             self.values.sizes.get(axis, sizes[axis]) == sizes[axis] if index is None else index.max() < sizes[axis]
-            for axis, index in (("head", self.heads), ("neuron", self.units))
+            for axis, index in (("head", self.heads), ("neuron", self.units), ("expert", self.units))
             if axis in self.site.axes
         )
 

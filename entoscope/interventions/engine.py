@@ -13,8 +13,8 @@ from entoscope.model.batching import batches, most_resumed_rows, most_tokens_for
 from entoscope.model.checks import Place
 from entoscope.model.interface import Model
 from entoscope.model.resuming import Baseline
-from entoscope.model.taps import Batch, Tap
-from entoscope.sites import SITES
+from entoscope.model.taps import Batch, Tap, first_block
+from entoscope.sites import BLOCK_OUTPUT, SITES
 
 States = Float[Tensor, "row kept d_model"]  # the final states of each row's last few positions
 
@@ -82,7 +82,10 @@ class Resumed:
 
 
 class Whole:
-    """The same by a whole pass for each cell, over sequences that may go on past their `ends`."""
+    """The same by a whole pass for each cell, over sequences that may go on past their `ends`.
+
+    A masked model's passes start at the first edited block.
+    """
 
     def __init__(
         self,
@@ -95,24 +98,34 @@ class Whole:
     ) -> None:
         self._model, self._prompts, self._sequences, self._ends = model, prompts, sequences, ends
         self._kept, self._own = Editor(model, kept, prompts), Editor(model, own, prompts)
-        self.length = max(map(len, sequences))
+        self.length, self._streams = max(map(len, sequences)), list[Tensor]()
 
     def taps(self, rows: np.ndarray, cells: Cells) -> list[Tap]:
         return [*self._kept.taps(rows), *self._own.taps(rows, cells)]
 
     def unedited(self, count: int) -> States:
-        return self._run(np.arange(len(self._prompts)), self._kept.taps(), count)
+        layers = range(self._model.n_layers if self._model.kind == "masked" and not self._model.hooks else 0)
+        keep = [Tap(BLOCK_OUTPUT, layer, lambda x, _: self._streams.append(x)) for layer in layers]
+        return self._run(np.arange(len(self._prompts)), [*keep, *self._kept.taps()], count)
 
     def edited(
         self, rows: np.ndarray, cells: Cells, count: int, batch_size: int | None
     ) -> Iterator[tuple[np.ndarray, States | None]]:
         lengths = np.array(list(map(len, self._sequences)))
-        for chosen in map(np.array, batches(self._model, lengths[rows], batch_size, prompts=self._prompts[rows])):
-            yield chosen, self._run(rows[chosen], self.taps(rows[chosen], some(cells, chosen)), count)
+        blocks = np.full(len(rows), len(self._streams))
+        for (name, layer), edits in self._own.places.items():
+            edited = np.any([edit.applies(layer, cells, len(rows)) for edit in edits], axis=0)
+            blocks[edited] = blocks[edited].clip(max=first_block(SITES[name], layer))
+        for block in np.unique(blocks).tolist():
+            alike = np.flatnonzero(blocks == block)
+            for part in batches(self._model, lengths[rows[alike]], batch_size, prompts=self._prompts[rows[alike]]):
+                chosen = alike[part]
+                yield chosen, self._run(rows[chosen], self.taps(rows[chosen], some(cells, chosen)), count, block)
 
-    def _run(self, rows: np.ndarray, taps: list[Tap], count: int) -> States:
-        final = self._model.run(Batch.of([self._sequences[row] for row in rows], self._prompts[rows]), taps)
-        return last_states(final, self._ends[rows], count)
+    def _run(self, rows: np.ndarray, taps: list[Tap], count: int, block: int = 0) -> States:
+        batch = Batch.of([self._sequences[row] for row in rows], self._prompts[rows])
+        start = self._model.start_at(block, self._streams[block - 1][rows, : batch.tokens.shape[1]]) if block else None
+        return last_states(self._model.run(batch, taps, start=start), self._ends[rows], count)
 
 
 def last_states(final: Float[Tensor, "row position d_model"], ends: np.ndarray, count: int) -> States:

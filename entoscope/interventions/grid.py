@@ -9,8 +9,9 @@ import xarray as xr
 
 from entoscope.errors import is_integer, summarise
 from entoscope.interventions.edits import Cells
-from entoscope.interventions.labels import site_of
+from entoscope.interventions.labels import resolved, site_of
 from entoscope.interventions.placing import POSITIONS
+from entoscope.interventions.runs import Run
 
 MOST_CELLS = 10**8
 
@@ -82,7 +83,9 @@ class Grid(NamedTuple):
 def _require_meeting(dim: Hashable, labels: np.ndarray, held: np.ndarray) -> None:
     """A mask may come from a wider sweep, but not from one that counts another way."""
     missing = set(labels.tolist()) - set(held.tolist())
-    from_end = dim in ("layer", "head", "neuron", *POSITIONS) and any(is_integer(i) and i < 0 for i in missing)
+    from_end = dim in ("layer", "head", "neuron", "expert", *POSITIONS) and any(
+        is_integer(i) and i < 0 for i in missing
+    )
     if from_end or missing == set(labels.tolist()):
         raise ValueError(
             f"where has {dim} {summarise(labels)}, and the sweep {summarise(held)}. Use the sweep's labels."
@@ -100,8 +103,9 @@ def names_in(over: Any) -> tuple[str, ...]:
     return names
 
 
-def build_grid(arrays: Sequence[xr.DataArray], over: Sequence[str], lengths: np.ndarray, reach: np.ndarray) -> Grid:
-    """`arrays` have the same labels along the dimensions that they share. Each prompt has `reach` positions."""
+def build_grid(arrays: Sequence[xr.DataArray], over: Sequence[str], run: Run) -> Grid:
+    """`arrays` have the same labels along the dimensions that they share."""
+    lengths = run.lengths
     sizes: dict[Hashable, int] = {"prompt": len(lengths)}
     coords: dict[Hashable, xr.Variable] = {"prompt": xr.Variable("prompt", np.arange(len(lengths)))}
     coords["prompt_length"], masks = xr.Variable("prompt", lengths), []
@@ -113,8 +117,13 @@ def build_grid(arrays: Sequence[xr.DataArray], over: Sequence[str], lengths: np.
             key: c.to_base_variable() for key, c in along.items() if not str(key).startswith(("placed_", "input_"))
         }
         if name in POSITIONS and name in site_of(first).places:
-            labels = coords[name]
-            masks.append((labels < xr.Variable("prompt", reach)) & (-labels <= coords["prompt_length"]))
+            counted = [run.along(site_of(x), name) for x in arrays if name in x.dims]
+            if len({each is run for each in counted}) > 1:
+                raise ValueError(
+                    f"The keys of 'cross.pattern' are other tokens than those of 'attn.pattern', so over={name!r} "
+                    "cannot go through both. Sweep each in a call of its own."
+                )
+            masks.append(resolved(coords[name], counted[0]) >= 0)
     coords = {key: coord for key, coord in coords.items() if key not in sizes or coord.dims == (key,)}
     if (count := math.prod(sizes.values())) > MOST_CELLS:
         raise ValueError(

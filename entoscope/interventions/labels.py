@@ -19,6 +19,7 @@ from entoscope.interventions.placing import (
     asked_of,
     placed_sites,
     require_own_heads,
+    require_own_labels,
     with_plain_labels,
 )
 from entoscope.interventions.runs import Run, axis_sizes
@@ -44,7 +45,7 @@ def layers_of(x: xr.DataArray, model: Model) -> list[int]:
     return model.layers_with(site) if is_all(x, "layer") else np.unique(x["layer"].values).tolist()
 
 
-def checked(x: Any, kind: str, model: Model, run: Run, reach: np.ndarray) -> xr.DataArray:
+def checked(x: Any, kind: str, model: Model, run: Run) -> xr.DataArray:
     """`x` with a label for each of its site's axes, inside the model; and with its prompts in the run's order."""
     if not isinstance(x, xr.DataArray):
         raise ValueError(
@@ -59,6 +60,7 @@ def checked(x: Any, kind: str, model: Model, run: Run, reach: np.ndarray) -> xr.
         raise ValueError(f"The array in {kind} holds {x.dtype} values. An edit is real numbers.")
     require_own_heads(x)
     x = _with_site(with_plain_labels(x), kind)
+    require_own_labels(x)
     site = site_of(x)
     if kind == "remove" and "neuron" not in site.axes:
         raise ValueError(f"remove projects over neuron, which {site.name!r} lacks. Use replace or add.")
@@ -75,7 +77,7 @@ def checked(x: Any, kind: str, model: Model, run: Run, reach: np.ndarray) -> xr.
         x = _with_axis(x, kind, axis, None if axis in POSITIONS else sizes[axis])
         if axis in POSITIONS and not is_all(x, axis):
             _require_same_lengths(x, kind, axis, run)
-            _require_inside(x[axis].variable, axis, run.lengths, reach)
+            _require_inside(x[axis].variable, axis, run.along(site, axis))
     return x
 
 
@@ -170,10 +172,11 @@ def _from_the_start(axis: str, labels: xr.Variable, size: int) -> xr.Variable:
 
 def _require_same_lengths(x: xr.DataArray, kind: str, axis: str, run: Run) -> None:
     """A position that was counted in another run must mean the same in this one."""
-    labels, lengths = x[axis].values, run.lengths
+    counted = run.along(site_of(x), axis)
+    is_source, run, labels, lengths = counted is not run, counted, x[axis].values, counted.lengths
     if asked_of(x, axis) is not None:
         return
-    if "generate" in x.coords and (labels < 0).any():
+    if "generate" in x.coords and not is_source and (labels < 0).any():
         raise ValueError(
             f"The array in {kind} was read at position {labels.min()} of a run with generate=, which counts from the "
             "last generated token, and an edit counts from the end of the prompt. Say which is meant with "
@@ -182,49 +185,50 @@ def _require_same_lengths(x: xr.DataArray, kind: str, axis: str, run: Run) -> No
     if (labels < 0).all():
         return
     remedy = f"Use negative positions, or say where each prompt's goes: place(x, site, {axis}=find(...))."
-    source = x.coords.get("given_length", x.coords.get("prompt_length"))
+    name = "source_length" if is_source else "prompt_length"
+    source = x.coords.get(name if is_source or "given_length" not in x.coords else "given_length")
     if source is None:
         if (ASKED.format(axis) not in x.coords or mixed_sites(x)) and np.ptp(lengths):
-            shown = " and ".join(
-                _shown(run.vocabulary.labels(run.inputs[i])) for i in (lengths.argmin(), lengths.argmax())
+            both = " and ".join(
+                shown(run.vocabulary.labels(run.inputs[i])) for i in (lengths.argmin(), lengths.argmax())
             )
             raise ValueError(
-                f"The array in {kind} counts {axis} from the start and has lost its prompt_length, and this run's "
-                f"prompts have {lengths.min()} to {lengths.max()} tokens: {shown}. {remedy}"
+                f"The array in {kind} counts {axis} from the start and has lost its {name}, and this run's "
+                f"prompts have {lengths.min()} to {lengths.max()} tokens: {both}. {remedy}"
             )
         return
     # A generated run's positions fit its prompts both as they were given and with what followed.
     own = xr.Variable("prompt", lengths)
-    differs = (source.variable != own) & (x.coords.get("prompt_length", source).variable != own)
+    differs = (source.variable != own) & (x.coords.get(name, source).variable != own)
     if differs.any():
         first = dict(zip(differs.dims, np.unravel_index(differs.values.argmax(), differs.shape), strict=True))
         prompt, text = int(first["prompt"]), x.coords.get("key_str_token", x.coords.get("input_str_token"))
         length, theirs = source.isel(first, missing_dims="ignore").item(), ""
         if text is not None:
             held = text.isel(first, missing_dims="ignore").values.ravel()
-            theirs = f"{', among them' if len(held) < length else ':'} {_shown(held)}"
+            theirs = f"{', among them' if len(held) < length else ':'} {shown(held)}"
         raise ValueError(
             f"The array in {kind} counts {axis} from the start of a prompt of {length} tokens{theirs}. This run's "
-            f"prompt {prompt} has {lengths[prompt]}: {_shown(run.vocabulary.labels(run.inputs[prompt]))}. {remedy}"
+            f"prompt {prompt} has {lengths[prompt]}: {shown(run.vocabulary.labels(run.inputs[prompt]))}. {remedy}"
         )
 
 
-def _shown(labels: np.ndarray) -> str:
+def shown(labels: np.ndarray) -> str:
     return "'" + "|".join(filter(None, labels[:80])) + "|..." * (len(labels) > 80) + "'"
 
 
-def resolved(labels: xr.Variable, lengths: np.ndarray, reach: np.ndarray) -> xr.Variable:
+def resolved(labels: xr.Variable, run: Run) -> xr.Variable:
     """Positions as indices into each prompt, or -1."""
-    index = xr.Variable("prompt", lengths) * (labels < 0) + labels
-    return index.where((index >= 0) & (index < xr.Variable("prompt", reach)), -1)
+    index = xr.Variable("prompt", run.lengths) * (labels < 0) + labels
+    return index.where((index >= 0) & (index < xr.Variable("prompt", run.reach)), -1)
 
 
-def _require_inside(labels: xr.Variable, axis: str, lengths: np.ndarray, reach: np.ndarray) -> None:
+def _require_inside(labels: xr.Variable, axis: str, run: Run) -> None:
     labels = labels.to_base_variable()
-    inside = resolved(labels, lengths, reach) >= 0
+    inside = resolved(labels, run) >= 0
     outside = ~(inside.transpose(*labels.dims) if "prompt" in labels.dims else inside.any("prompt")).values
     if outside.any():
-        which = "its prompt" if "prompt" in labels.dims else f"the longest prompt, of {lengths.max()} tokens"
+        which = "its prompt" if "prompt" in labels.dims else f"the longest prompt, of {run.lengths.max()} tokens"
         raise ValueError(
             f"The edit's {axis} {labels.values[outside].flat[0]} lies outside {which}. Select those inside."
         )
@@ -244,9 +248,9 @@ def content_mark(values: xr.Variable, kind: str) -> str:
     return digest(*parts)
 
 
-def has_numbers(edit: Edit) -> bool:
+def has_numbers(edit: Edit, *, is_causal: bool) -> bool:
     """Whether it is not NaN somewhere that it goes. A direction must not be zero, nor a key masked."""
-    if edit.site.is_pattern and edit.positions is not None and edit.units is not None:
+    if is_causal and edit.positions is not None and edit.units is not None:
         first_keys = np.where(edit.units < 0, np.inf, edit.units).min(1)
         if (first_keys > edit.positions.max(1)).all():
             return False

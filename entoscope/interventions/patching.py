@@ -43,7 +43,7 @@ def patch(
     target: Any = None,
     versus: Any = None,
     metric: str | None = None,
-    measure_at: int | xr.DataArray = -1,
+    measure_at: int | xr.DataArray | None = None,
     where: xr.DataArray | None = None,
     method: str = "exact",
     tokenizer: Any = None,
@@ -68,7 +68,8 @@ def patch(
         versus: The same; its value is subtracted.
         metric: "logit", "log_probability", "probability", or "kl", which is KL(baseline || patched) and has no target.
             By default "logit" for single tokens with a `versus`, and otherwise "log_probability".
-        measure_at: The position whose prediction is measured, or a DataArray with one for each prompt.
+        measure_at: The position whose prediction is measured, or a DataArray with one for each prompt. By default
+            the last, or for a masked model each prompt's one mask token.
         where: A boolean DataArray over the result's dimensions. Cells where it is false cost nothing and hold NaN.
         method: "exact"; or "gradient", a first-order estimate of every cell from one forward and one backward pass.
 
@@ -118,7 +119,7 @@ def token_coords(run: Run, grid: Grid) -> dict[Hashable, xr.Variable]:
     """The text at each position of a sweep over positions."""
     if "position" not in grid.sizes:
         return {}
-    index = resolved(grid.coords["position"], run.lengths, run.lengths).values
+    index = resolved(grid.coords["position"], run).values
     ids = np.array([np.where(own < 0, -1, tokens[own]) for tokens, own in zip(run.inputs, index, strict=True)])
     return {"input_str_token": text_variable(("prompt", "position"), run.vocabulary.labels(ids))}
 

@@ -1,5 +1,6 @@
 """`place`: labelling a value with where it goes."""
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ POSITIONS = ("position", "key_position")
 # Starts an attribute that holds the site. That is the one kind of label that a sum keeps from all its terms.
 PLACED = "placed "
 _OWN_UNITS = "own_units"  # an attribute, so that they are still a head's or neuron's own when placed again
+# What shows that placed arrays were concatenated: the encodings of the array and of its labels, which no mask brings.
+_SIZES, _WAS_NO_DIM = "placed_sizes", "placed"
 
 _OF_TOKENS = ("input_token", "input_str_token", "generated", "answer")
 _OF_LENGTHS = ("prompt_length", "given_length", "answer_length")
@@ -35,24 +38,26 @@ def place(
     head: Selector = None,
     neuron: Selector = None,
     key_position: Position = None,
+    expert: Selector = None,
 ) -> xr.DataArray:
     """Label a number, a vector or a DataArray with where it goes, for `replace=`, `add=` or `remove=`.
 
     The arguments override the value's own labels. An axis that is not given, and is not a dimension of the value,
-    means all of it; but a head's or neuron's activations keep their own layer, head and neuron. A negative position
-    counts from the end of each prompt as it was given, and a DataArray over `prompt` gives each prompt its own.
+    means all of it; but the activations of a head, a neuron or an expert keep their own layer and number. A negative
+    position counts from the end of each prompt as it was given, and a DataArray over `prompt` gives each its own.
 
     >>> place(0, "attn.z", layer=9, head=9)["position"].item()
     'all'
     """
     row = find_site(site)
     given = {"layer": layer, "position": position, "head": head, "neuron": neuron, "key_position": key_position}
+    given["expert"] = expert
     told = {axis: _as_label(axis, selector) for axis, selector in given.items() if selector is not None}
     if foreign := [axis for axis in told if axis not in row.places]:
         raise ValueError(f"Site {row.name!r} has no {foreign[0]} axis. Leave it out: it has {', '.join(row.places)}.")
     x = _as_labelled(value, row)
     sources = [*mixed_sites(x), *placed_sites(x)]
-    own_units = bool(row.weight and (mixed_sites(x) or _OWN_UNITS in x.attrs)) and all(s.weight for s in sources)
+    own_units = bool(mixed_sites(x) or _OWN_UNITS in x.attrs) and all(map(_units_of, (row, *sources)))
     if "neuron" in x.dims and any(_units_of(source) != _units_of(row) for source in sources):
         x = x.drop_vars("neuron", errors="ignore")  # its labels do not make it a part of this site's vector
     is_recorded = "model" in x.coords and "placed_position" not in x.coords
@@ -64,9 +69,12 @@ def place(
 
     kept = [axis for axis in row.places if axis not in told and is_kept(axis)]
     narrowed = [axis for axis in kept if axis in x.dims and asked_of(x, axis) is not None]
+    if narrowed:
+        require_own_labels(x)
     stale = {"site", "run", "generate"} | {ASKED.format(axis) for axis in given if axis not in narrowed}
     stale |= {axis for axis in given if axis not in (*kept, *x.dims)}
     stale |= set() if "position" in kept else {*_OF_TOKENS, *(() if "key_position" in kept else _OF_LENGTHS)}
+    stale |= set() if "key_position" in kept else {"source_length"}
     stale |= set() if "prompt" in x.dims or ("prompt" in x.coords and x["prompt"].ndim) else {"prompt"}
     x = x.drop_vars(stale, errors="ignore")
 
@@ -83,7 +91,26 @@ def place(
     x = x.assign_coords(marks).drop_encoding()
     places = (str((np.sort(x[axis].values) if axis in x.dims else x[axis].values).tolist()) for axis in row.places)
     x.attrs = {PLACED + digest(row.name, *places): row.name} | ({_OWN_UNITS: 1} if own_units else {})
-    return x.rename(row.name)
+    x = x.rename(row.name)
+    x.encoding = {_SIZES: dict(x.sizes)}
+    for axis in (axis for axis in row.places if axis not in x.dims and asked_of(x, axis) is not None):
+        x.coords.variables[axis].encoding = {_WAS_NO_DIM: True}
+    return x
+
+
+def require_own_labels(x: xr.DataArray) -> None:
+    """With coords="minimal", `xr.concat` gives all its parts the first one's labels, and so looks like a mask."""
+    asked = [coord for name, coord in x.coords.variables.items() if str(name).startswith(ASKED.format(""))]
+    varying = {dim for coord in asked for dim in coord.dims}
+    joined = {dim for dim, size in x.sizes.items() if size > 1 and _WAS_NO_DIM in x[dim].encoding}
+    if (before := x.encoding.get(_SIZES)) is not None and x.size > math.prod(before.values()):
+        strides = dict(zip(x.dims, getattr(x.data, "strides", x.shape), strict=True))  # 0 where it is only repeated
+        joined |= {dim for dim, size in x.sizes.items() if size > before.get(dim, 1) and strides[dim]}
+    if joined - varying:
+        raise ValueError(
+            "This array was concatenated or enlarged after it was placed, so its labels may be those of its first part "
+            "alone. Pass a list of placed arrays, or join the values first and then place them."
+        )
 
 
 def placed_sites(x: xr.DataArray) -> list[Site]:
@@ -109,8 +136,8 @@ def with_plain_labels(x: xr.DataArray) -> xr.DataArray:
 
 
 def _units_of(site: Site) -> str | None:
-    """What its `neuron` counts: a head's numbers, an MLP's, or the stream's."""
-    return site.sublayer if site.weight else None
+    """What its `neuron` counts: a head's numbers, an MLP's, or the stream's. A router has experts instead."""
+    return "expert" if "expert" in site.axes else site.sublayer if site.weight else None
 
 
 def _as_label(axis: str, selector: Any) -> xr.DataArray:

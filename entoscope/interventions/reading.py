@@ -25,26 +25,26 @@ def read_edits(
     model: Model, run: Run, given: Mapping[str, Arrays], over: Any = (), room: int | np.ndarray = 0
 ) -> tuple[list[Edit], Grid]:
     """The call's own edits. Each prompt may grow by `room` tokens."""
-    names, lengths = names_in(over), run.lengths
+    names, run = names_in(over), run._replace(room=room)
     if not run.inputs:
         raise ValueError("There are no prompts to run. Give at least one.")
-    reach = lengths + room
     listed = [(kind, x) for kind in KINDS for x in _listed(kind, given[kind])]
-    arrays = [labels.checked(x, kind, model, run, reach) for kind, x in listed]
+    arrays = [labels.checked(x, kind, model, run) for kind, x in listed]
     originals = [x.variable for x in arrays]
     for name in names:
-        arrays = with_same_labels(_opened(arrays, name, model, int(lengths.max())), name)
-    grid = build_grid(arrays, names, lengths, reach)
+        arrays = with_same_labels(_opened(arrays, name, model, run), name)
+    grid = build_grid(arrays, names, run)
     stage = 1 + max((edit.stage for edit in run.edits), default=-1)
     edits: list[Edit] = []
     for (kind, _), x, original in zip(listed, arrays, originals, strict=True):
         mark, first = labels.content_mark(original, kind), len(edits)
         for part, only in _parts(x, kind, names):
-            edit = _as_edit(part, kind, model, lengths, reach, stage, mark)
+            edit = _as_edit(part, kind, model, run, stage, mark)
             _require_distinct(part, edit, names)
             edits.append(edit._replace(named=tuple(name for name in names if name in part.dims), only=only))
-        if not any(map(labels.has_numbers, edits[first:])):
-            other = ", or its keys all come after its queries" * (site_of(x).is_pattern)
+        is_causal = site_of(x).is_pattern and site_of(x).keys(run.kind) == "earlier"
+        if not any(labels.has_numbers(edit, is_causal=is_causal) for edit in edits[first:]):
+            other = ", or its keys all come after its queries" * is_causal
             other += ", or it is zero, which has no direction (to zero a place, use replace)" * (kind == "remove")
             raise ValueError(
                 f"The array in {kind} is wholly NaN where it goes{other}, so it would change nothing. Check it."
@@ -60,14 +60,14 @@ def _listed(kind: str, given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _opened(arrays: list[xr.DataArray], name: str, model: Model, longest: int) -> list[xr.DataArray]:
+def _opened(arrays: list[xr.DataArray], name: str, model: Model, run: Run) -> list[xr.DataArray]:
     """Where an axis that `over` names is marked as all, it becomes a dimension."""
     explicit = next((x[name].values for x in arrays if name in x.dims), None)
 
     def opened(x: xr.DataArray) -> xr.DataArray:
         layers = labels.layers_of(x, model)
         if name in POSITIONS:
-            whole: Any = range(longest)
+            whole: Any = range(run.along(site_of(x), name).lengths.max())
         else:
             whole = layers if name == "layer" else range(axis_sizes(model, site_of(x), layers)[name])
         usable = explicit is not None and (name in POSITIONS or set(explicit) <= set(whole))
@@ -108,9 +108,7 @@ def _parts(
         yield x.isel(chosen), tuple((dim, i) for dim, i in chosen.items() if dim in over)
 
 
-def _as_edit(
-    x: xr.DataArray, kind: str, model: Model, lengths: np.ndarray, reach: np.ndarray, stage: int, mark: str
-) -> Edit:
+def _as_edit(x: xr.DataArray, kind: str, model: Model, run: Run, stage: int, mark: str) -> Edit:
     site = site_of(x)
     indices: dict[str, np.ndarray] = {}
     words = []
@@ -118,7 +116,7 @@ def _as_edit(
         own, asked = x[axis].variable.to_base_variable(), asked_of(x, axis)
         shown = own if asked is None or axis not in x.dims else asked
         words.append(f"{axis} {'by prompt' if 'prompt' in shown.dims else summarise(shown.values.flat)}")
-        indices[axis] = _positions(x, axis, lengths, reach) if axis in POSITIONS else np.atleast_1d(own.values)
+        indices[axis] = _positions(x, axis, run.along(site, axis)) if axis in POSITIONS else np.atleast_1d(own.values)
     layers = indices.get("layer", np.array(labels.layers_of(x, model)))
     sizes = axis_sizes(model, site, layers.tolist())
     indices = {a: found for a, found in indices.items() if not np.array_equal(found, np.arange(sizes.get(a, 0)))}
@@ -127,12 +125,12 @@ def _as_edit(
     return Edit(kind, site, x.variable, layers, indices.get("position"), heads, units, stage, description, mark)
 
 
-def _positions(x: xr.DataArray, axis: str, lengths: np.ndarray, reach: np.ndarray) -> np.ndarray:
+def _positions(x: xr.DataArray, axis: str, run: Run) -> np.ndarray:
     """`[prompt, position]`."""
-    index = labels.resolved(x[axis].variable.to_base_variable(), lengths, reach)
+    index = labels.resolved(x[axis].variable.to_base_variable(), run)
     if (asked := asked_of(x, axis)) is not None:
-        index = index.where(index == labels.resolved(asked, lengths, reach), -1)
-    return index.transpose("prompt", ...).values.reshape(len(lengths), -1)
+        index = index.where(index == labels.resolved(asked, run), -1)
+    return index.transpose("prompt", ...).values.reshape(len(run.inputs), -1)
 
 
 def _require_distinct(x: xr.DataArray, edit: Edit, over: Sequence[str]) -> None:

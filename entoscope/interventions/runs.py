@@ -14,7 +14,7 @@ from entoscope.model.interface import Model
 from entoscope.sites import Kind, Site
 from entoscope.store.format import same_model
 from entoscope.store.reading import plain
-from entoscope.text.encoder import Encoder, vocabulary_hash
+from entoscope.text.encoder import CacheEncoder, Encoder, vocabulary_hash
 from entoscope.text.labels import Vocabulary, vocabulary_from_json
 
 
@@ -25,10 +25,22 @@ class Run(NamedTuple):
     prepend_bos: bool
     kind: Kind = "decoder"
     sources: list[np.ndarray] | None = None  # an encoder-decoder's prompts; `inputs` are then its decoder's start
+    mask_token: int | None = None  # a masked model's
+    room: int | np.ndarray = 0  # how many tokens may follow each prompt
 
     @property
     def lengths(self) -> np.ndarray:
         return np.fromiter(map(len, self.inputs), np.int64, len(self.inputs))
+
+    @property
+    def reach(self) -> np.ndarray:
+        return self.lengths + self.room
+
+    def along(self, site: Site, axis: str) -> "Run":
+        """With the tokens that this axis counts as its `inputs`: the keys of cross-attention are the encoder's."""
+        if self.sources and axis == "key_position" and site.keys(self.kind) == "source":
+            return self._replace(inputs=self.sources, room=0)
+        return self
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -38,15 +50,14 @@ class Run(NamedTuple):
 def run_of(
     model: Model, prompts: Any, encoder: Encoder | None, prepend_bos: bool | None, truncate: bool = False
 ) -> Run:
-    json = encoder.json if encoder else None
     if not isinstance(prompts, xr.DataTree):
         inputs = (
             [] if prompts is None else model_inputs(model, prompts, encoder, prepend_bos=prepend_bos, truncate=truncate)
         )
-        return _run(model, inputs, [], json, model.default_bos if prepend_bos is None else bool(prepend_bos))
+        return _run(model, inputs, [], encoder, model.default_bos if prepend_bos is None else bool(prepend_bos))
     cache = plain(prompts)
     tokens, held = Tokens.of(cache), layout.tokenizer_json_of(cache)
-    _require_repeatable(cache, model, held, json)
+    _require_repeatable(cache, model, held, encoder.json if encoder else None)
     if prepend_bos not in (None, cache.attrs["prepend_bos"]):
         raise ValueError(f"A cache's prompts are already tokens. Leave {argument('prepend_bos', prepend_bos)} out.")
     given = tokens.sources or [tokens.of_prompt(i)[:length] for i, length in enumerate(tokens.given_lengths)]
@@ -58,13 +69,16 @@ def run_of(
             "Give the prompts themselves."
         )
     inputs = model_inputs(model, given, encoder, prepend_bos=None, truncate=truncate)
-    return _run(model, inputs, edits, json or held, cache.attrs["prepend_bos"])
+    encoder = encoder or (CacheEncoder(cache) if held else None)
+    return _run(model, inputs, edits, encoder, cache.attrs["prepend_bos"])
 
 
-def _run(model: Model, inputs: list[np.ndarray], edits: list[Edit], json: bytes | None, prepend_bos: bool) -> Run:
+def _run(model: Model, inputs: list[np.ndarray], edits: list[Edit], encoder: Encoder | None, prepend_bos: bool) -> Run:
+    json = encoder.json if encoder else None
     if model.kind == "encoder-decoder" and inputs:
         return Run([model.decoder_start] * len(inputs), edits, json, prepend_bos, model.kind, inputs)
-    return Run(inputs, edits, json, prepend_bos, model.kind)
+    mask_token = encoder.mask if encoder and model.kind == "masked" else None
+    return Run(inputs, edits, json, prepend_bos, model.kind, mask_token=mask_token)
 
 
 def axis_sizes(model: Model, site: Site, layers: list[int]) -> dict[str, int]:

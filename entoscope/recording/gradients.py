@@ -62,7 +62,7 @@ def read_objective(model: Model, run: Run, given: Any) -> Objective:
     if given.get("target") is None:
         raise ValueError("gradients_of has no 'target', so there is nothing to measure. Give one.")
     metric = read_metric(model, run, given.get("target"), given.get("versus"), given.get("metric"))
-    found = branches(model, run, metric, given.get("measure_at", -1))
+    found = branches(model, run, metric, given.get("measure_at"))
     parts = [part for each in metric.targets.values() for part in (each.ids, str(each.ids.shape))]
     mark = digest(metric.name, np.ascontiguousarray(found[0].ends), *parts)
     return Objective(found, f"{metric.name} of {' − '.join(map(_shown, metric.targets.values()))}", mark)

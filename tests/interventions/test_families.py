@@ -32,10 +32,6 @@ def case(family):
     return oracle, as_model(oracle.model), [oracle.run(ids) for ids in SOURCES]
 
 
-def editable(family):
-    return [site for site in case(family)[0].site_names if not (family == "OPT-350m" and "pre_norm" in site)]
-
-
 def difference(oracle, prompt, edits=()):
     logits = oracle.run(PROMPTS[prompt], edits).logits[-1]
     return float(logits[ASKED["target"][prompt]] - logits[ASKED["versus"][prompt]])
@@ -90,18 +86,12 @@ def test_the_oracles_gradients_are_the_slopes_of_its_edits(family):
 def test_patching_each_site_by_the_fast_path(family, monkeypatch):
     model = case(family)[1]
     monkeypatch.setattr(engine.Whole, "_run", None)
-    source = es.record(model, SOURCES, editable(family))
-    for site in editable(family):
+    source = es.record(model, SOURCES, case(family)[0].site_names)
+    for site in case(family)[0].site_names:
         over = [axis for axis in SITES[site].places if axis in ("layer", "position")]
         result = es.patch(model, PROMPTS, replace=es.activations(source, site), over=over, **ASKED)
         assert (result.effect.isnull() == (result.position >= result.prompt_length)).all()
         assert_cells_agree(family, site, result, 0)
-
-
-@pytest.mark.parametrize("site", ["attn.out_pre_norm", "mlp.out_pre_norm"])
-def test_a_write_that_cannot_be_followed_is_refused(site):
-    with pytest.raises(ValueError, match=f"'{site}'.*cannot be edited: its stream is not a sum"):
-        es.record(case("OPT-350m")[1], PROMPTS, replace=es.place(0, site))
 
 
 @pytest.mark.parametrize("family", ["GPT-Neo", "Phi-3", "Gemma-3"])
@@ -140,7 +130,7 @@ def test_recording_with_an_edit_at_every_site(family):
     """Noise is added everywhere at once, so a write that fails to reach anything shows in all that follows."""
     oracle, model, sources = case(family)
     random, arrays, edits = np.random.default_rng(0), [], []
-    for site in editable(family):
+    for site in case(family)[0].site_names:
         row = SITES[site]
         shape = (tiny.HEADS, 1) if site == "attn.pattern" else sources[0].seen[site, 0].shape[1:]
         noise = random.normal(0, 0.2, (tiny.LAYERS, *shape)).astype(np.float32)

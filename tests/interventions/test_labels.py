@@ -171,6 +171,19 @@ def test_placed_arrays_may_be_concatenated():
         assert_lands(xr.concat(parts, dim, coords="different", compat="equals"), layer=[0, 2], position=1)
 
 
+def test_a_concatenation_that_keeps_only_its_first_parts_labels_is_refused():
+    heads = [place(MARK, Z, layer=layer, head=layer, position=OWN) for layer in (2, 0)]
+    lists = [place(MARK, Z, layer=[layer], head=layer) for layer in (2, 0)]
+    with xr.set_options(use_new_combine_kwarg_defaults=True):
+        by_layer, scaled = xr.concat(heads, "layer"), xr.concat([2 * x for x in heads], "layer")
+        others = [xr.concat(heads, "which"), xr.concat(lists, "layer")]
+    for x in (by_layer, 2 * by_layer, scaled, *others):
+        with pytest.raises(ValueError, match="concatenated.*Pass a list"):
+            patch(replace=x, over=x.dims[0])
+    with pytest.raises(ValueError, match="concatenated.*Pass a list"):
+        place(by_layer, Z)
+
+
 # ---- Arithmetic
 
 WAYS = {
