@@ -32,6 +32,16 @@ def run(capsys):
     return run
 
 
+def test_lens_names_each_expert_in_its_csv(run, tmp_path):
+    model = tiny.shared("Mixtral")
+    model.save_pretrained(tmp_path / "model")
+    options = "--lens", "parameter", "--layer", 1, "--expert", "2,0", "--neuron", 3, "--csv", tmp_path / "out.csv"
+    assert run("lens", "--model", tmp_path / "model", *options)[0] == 0
+    table, vectors = pd.read_csv(tmp_path / "out.csv"), model.model.layers[1].mlp.experts.down_proj[[2, 0], :, 3]
+    assert table.source_expert.tolist() == [2, 0]
+    assert table.token_0.tolist() == model.lm_head(vectors).argmax(1).tolist()
+
+
 def test_help_imports_nothing_heavy():
     script = "import sys, entoscope.cli as c; c.main(['--help']); assert not {'torch', 'xarray'} & set(sys.modules)"
     assert "record" in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout

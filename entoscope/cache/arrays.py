@@ -205,6 +205,8 @@ def _with_dims(x: Any, name: str, dims: Sequence[str]) -> xr.DataArray:
 
 def _ordered(site: Site, x: Any, width: int, name: str = "") -> xr.DataArray:
     name = name or f"Site {site.name!r}"
+    if site.is_pattern and site.keys("decoder") == "source":
+        raise ValueError(f"{name} attends to an encoder's tokens, which arrays do not give. Leave it out.")
     if isinstance(x, xr.DataArray) and "d_model" in x.dims:
         x = x.rename(d_model="neuron")
     dims = ["layer"] * site.layered + ["prompt", "position"] + list(site.axes[::-1] if site.is_pattern else site.axes)

@@ -16,6 +16,7 @@ from entoscope.cache.tensors import tensor_variable, tensors_of
 from entoscope.errors import argument
 from entoscope.sites import SITES, Kind, Site
 from entoscope.store.numbering import TOKEN_AXES, UNIT_AXES, require_whole, sliced
+from entoscope.text.encoder import tokenizer_json_of
 from entoscope.text.labels import Vocabulary, vocabulary_from_json
 
 Table = Any  # a read-only array, or a model's own tensor in its own dtype; `to_tensor` takes both
@@ -176,14 +177,6 @@ def vocabulary_node(tokenizer_json: bytes | None = None, labels: Sequence[str] |
     if labels is not None:
         return xr.Dataset({"labels_json": ("byte", np.frombuffer(json.dumps(list(labels)).encode(), np.uint8))})
     return xr.Dataset({"tokenizer_json": ("byte", np.frombuffer(tokenizer_json, np.uint8))} if tokenizer_json else {})
-
-
-def tokenizer_json_of(cache: xr.DataTree) -> bytes | None:
-    if "tokenizer_json" not in cache["vocabulary"].variables:
-        return None
-    data = array(cache["vocabulary"], "tokenizer_json")
-    # A recorded cache still has the bytes object, which remembers its hash.
-    return data.base if isinstance(data.base, bytes) else data.tobytes()
 
 
 def vocabulary_of(cache: xr.DataTree) -> Vocabulary:

@@ -17,6 +17,7 @@ def describe_store(store: Store) -> str:
     cache = open_cache(store)
     attrs = cache.attrs
     kind = attrs["model_dtype"] + ", compatibility mode" * attrs["compatibility_mode"]
+    kind += f", {layout.kind_of(cache)}" * (layout.kind_of(cache) != "decoder")
     facts = {
         "format": attrs["entoscope_format"],
         "size": in_bytes(_size(cache)),
@@ -34,7 +35,10 @@ def describe_store(store: Store) -> str:
     if "tokens" in cache.children:
         sizes = cache["tokens"].sizes
         facts["prompts"] = f"{sizes['prompt_index']:,}, with {sizes['token_index']:,} tokens"
-        facts["BOS"] = "added to text" if attrs["prepend_bos"] else "not added"
+        if "source_index" in sizes:
+            facts["prompts"] += f" in the decoder and {sizes['source_index']:,} in the encoder"
+        if layout.kind_of(cache) == "decoder":
+            facts["BOS"] = "added to text" if attrs["prepend_bos"] else "not added"
         facts["positions"] = summarise(attrs["positions"]) if "positions" in attrs else "all"
         facts["positions"] = "one for each prompt" if "prompt_positions" in attrs else facts["positions"]
         own = any("kept" in node.variables for node in cache["activations"].children.values())

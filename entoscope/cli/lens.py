@@ -36,6 +36,7 @@ def lens(
     layer: Annotated[list[str] | None, indices("layers")] = None,
     head: Annotated[list[str] | None, indices("heads")] = None,
     neuron: Annotated[list[str] | None, indices("neurons, each read alone")] = None,
+    expert: Annotated[list[str] | None, indices("experts, or shared, for the parameter lens")] = None,
     position: Annotated[list[str] | None, indices("positions")] = None,
     translators: Annotated[str | None, Option(help="A folder or hub id, for the tuned lens.")] = None,
     top_k: Annotated[int, Option(help="How many tokens each cell keeps.")] = 5,
@@ -73,6 +74,10 @@ def lens(
     require_readable(find_site(site), method)
     axes = {"layer": layer, "head": head, "neuron": neuron, "position": position}
     chosen: dict[str, Any] = {axis: parse_indices(axis, texts) for axis, texts in axes.items() if texts}
+    if expert:
+        chosen["expert"] = (
+            "shared" if [text.lower() for text in expert] == ["shared"] else parse_indices("expert", expert)
+        )
     heads = parse_heads(ablate)
     running: dict[str, Any] = {"a prompt": prompt, "--prepend-bos": prepend_bos, "--truncate": truncate or None}
     running |= {"--chat": chat or None, "--generate": generate or None, "--ablate": ablate or None}
@@ -80,6 +85,8 @@ def lens(
         refuse({"--translators": translators}, "Only --lens tuned translates")
     if reads_weights:
         refuse(running | {"--position": position, "--prompt-index": prompt_index}, "The parameter lens reads weights")
+    else:
+        refuse({"--expert": expert or None}, "Only --lens parameter reads an expert")
 
     if cache is not None:
         refuse(

@@ -15,7 +15,7 @@ from entoscope.lenses.inputs import require_ungrouped
 from entoscope.model.forms import as_model
 from entoscope.model.inputs import model_inputs
 from entoscope.recording.record import record
-from entoscope.sites import SITES
+from entoscope.sites import SITES, expert_rows
 from entoscope.store.reading import plain
 from entoscope.text.labels import TokenizerVocabulary
 from entoscope.text.prompts import refuse_bos, with_bos
@@ -55,6 +55,9 @@ class CacheSource:
         self.origin = (
             {"cache": store, "fingerprint": cache.attrs["fingerprint"]} if store else _model_origin(cache.attrs)
         )
+        site, held = run.config.site, layout.recorded(cache, "weights")
+        if run.config.reads_weights and site.name not in held and expert_rows(site)[0].name in held:
+            raise ValueError(f"A config has no axis for experts. Read them with weights(cache, {site.name!r}).")
         node = layout.site_node(cache, "weights" if run.config.reads_weights else "activations", run.config.site.name)
         extents = {axis: Extent(node.sizes[axis], np.arange(node.sizes[axis])) for axis in run.config.site.axes}
         if run.config.site.layered:

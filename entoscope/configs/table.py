@@ -19,7 +19,7 @@ def result_table(result: xr.Dataset) -> pd.DataFrame:
         return variable.variable.set_dims(sizes).values.ravel()
 
     columns: dict[str, Any] = {}
-    for axis in ("layer", "head", "neuron", "position"):
+    for axis in ("layer", "head", "expert", "neuron", "position"):
         if axis in result.coords:
             labels = result[axis]
             if axis == "position":
@@ -38,7 +38,7 @@ def result_table(result: xr.Dataset) -> pd.DataFrame:
 def effects_table(result: xr.Dataset) -> pd.DataFrame:
     """One line for each cell of one prompt's sweep."""
     dims = list(result["effect"].dims)
-    beside = ("layer", "head", "neuron", "position", "input_str_token")
+    beside = ("layer", "head", "expert", "neuron", "position", "input_str_token")
     varying = [name for name in beside if name in result.coords and result[name].dims and name not in dims]
     names = ["site", *dims, *varying, "effect", "patched"]
     return result.to_dataframe(dims).reset_index()[names]

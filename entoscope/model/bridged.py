@@ -86,7 +86,8 @@ class Bridged(Anatomy):
         if site.name == ROUTER.name:
             return experts.routing if (experts := self.experts(layer)) else None
         names = (f"blocks.{layer}.{name}" if site.layered else name for name in _NAMES.get(site.name, ()))
-        return next((functools.partial(_hooked, self._hooks[name]) for name in names if name in self._hooks), None)
+        heads = self.n_heads * (site.writes and "head" in site.axes)
+        return next((functools.partial(_hooked, self._hooks[n], heads) for n in names if n in self._hooks), None)
 
     def attention(self, site: Site, layer: int) -> nn.Module | None:
         return self._sublayer(site, layer)
@@ -140,8 +141,16 @@ class Bridged(Anatomy):
 
 
 @contextlib.contextmanager
-def _hooked(point: Any, deliver: Deliver) -> Iterator[None]:
-    handle = point.add_hook(deliver)
+def _hooked(point: Any, heads: int, deliver: Deliver) -> Iterator[None]:
+    """A bridge splits `heads` by the width of a query, which under latent attention is not that of a value."""
+
+    def shown(value: Tensor, hook: Any = None) -> Tensor | None:
+        if not heads or value.shape[2] == heads:
+            return deliver(value)
+        new = deliver(value.flatten(2).unflatten(2, (heads, -1)))
+        return None if new is None else new.reshape(value.shape)
+
+    handle = point.add_hook(shown)
     try:
         yield
     finally:

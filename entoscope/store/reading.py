@@ -31,7 +31,7 @@ def open_cache(store: Store, *, chunks: Chunks = None) -> xr.DataTree:
     cache.attrs |= {"opened_from": location.url, "opened_as": uuid.uuid4().hex, "opened_layers": _layers(cache)}
     if chunks is None:
         return cache
-    known = ("prompt", "layer", "position", "head", "neuron", "key_position", "d_model")
+    known = ("prompt", "layer", "position", "head", "expert", "neuron", "key_position", "d_model")
     if isinstance(chunks, Mapping) and (unknown := [dim for dim in chunks if dim not in known]):
         raise ValueError(f"chunks names the unknown dimension {unknown[0]!r}. Use any of: {', '.join(known)}.")
     cache = cache.map_over_datasets(lambda node: node.chunk("auto", token=cache.attrs["opened_as"] + repr(node)))

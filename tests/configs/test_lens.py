@@ -219,8 +219,8 @@ def test_other_kinds_of_model_from_the_model_and_from_a_cache(family, tokenizer)
     expected = es.logit_lens(es.activations(cache, "resid.post", prompt=1), cache, top_k=2).probability
     run = LensInput(config("resid.post", ("layer", "position")), "the cat")
     for lens in (Lens(model, tokenizer=tokenizer), Lens(cache)):
-        assert_close(lens.apply(run, return_collector=True, verbose=False).dataset().probability, expected)
+        assert_close(lens.apply(run, return_collector=True, verbose=False).dataset.probability, expected)
 
 
 def test_in_a_hybrid_the_rows_are_of_the_layers_that_have_the_site():
-    assert set(apply(config(), model=built("LFM2")).dataset().layer.values) == {1}
+    assert set(apply(config(), model=built("LFM2")).dataset.layer.values) == {1}

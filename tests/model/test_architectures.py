@@ -76,7 +76,7 @@ def test_a_store_reads_as_memory_does(family, tmp_path):
 
 
 def test_the_manuals_table_of_architectures_is_true():
-    page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text(encoding="utf-8").partition("\n## ")[0]
+    page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text(encoding="utf-8").split("\n## ")[1]
     header, _, *rows = [line.strip("|").split("|") for line in re.findall(r"^\|.*", page, re.M)]
     sites = [re.findall(r"`(.*?)`", cell) for cell in header[1:]]
     sites[0] = [site for site in tiny.USUAL_SITES if not any(site in others for others in sites[1:])]
@@ -145,36 +145,3 @@ def test_a_model_that_is_not_causal_is_refused(form, tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="not causal"):
         es.record(tmp_path if form == "folder" else tiny.bridged(model) if form == "bridge" else model, PROMPTS)
-
-
-_GROUPED = tiny.FAMILIES["Qwen2"][1]
-_EXPERTS = {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
-_LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 5}
-UNLISTED = {
-    "deepseek_v3": _GROUPED
-    | _EXPERTS
-    | _LATENT
-    | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
-    "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 3},
-    "gpt_oss": _GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 8},
-    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention", "conv"]},
-    "mamba": {"hidden_size": tiny.WIDTH, "num_hidden_layers": tiny.LAYERS},
-    "gpt_bigcode": tiny.FAMILIES["GPT-2"][1] | {"scale_attn_by_inverse_layer_idx": False},
-}
-
-
-@pytest.mark.parametrize("kind", UNLISTED)
-def test_in_other_families_each_site_is_read_or_refused_with_a_reason(kind):
-    model = tiny.build(kind, UNLISTED[kind])
-    cache = es.record(model, PROMPTS, generate=2)
-    last = es.logit_lens(shorter(cache, "resid.post", layer=-1), cache)
-    assert_reads_as(last, model(torch.tensor(PROMPTS[:1])).logits[0])
-    assert es.record(model).attrs["n_layers"] == tiny.LAYERS
-    for site in es.SITES:
-        for layer in (None, 0, 1):
-            try:
-                cache = es.record(model, PROMPTS, site, layer=layer)
-            except ValueError as error:
-                assert re.search(f"'{site}'.*: .*Choose another site|differs in size|has no site", str(error))
-            else:
-                assert shorter(cache, site).notnull().all()

@@ -1,6 +1,9 @@
 """Further decoders, mixtures of experts and hybrids, against hooks on their plain blocks."""
 
 import functools
+import itertools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +11,9 @@ import torch
 import xarray as xr
 
 import entoscope as es
-from tests import tiny
+from tests import other_kinds, tiny
 from tests.oracle import assert_close, assert_reads_as, child
-from tests.tiny import _GPT, _GROUPED, _PLAIN
+from tests.tiny import _GEMMA, _GPT, _GROUPED, _PLAIN
 
 PROMPTS, VECTOR = tiny.prompts(9, 3, 6), np.cos(np.arange(tiny.WIDTH, dtype=np.float32))
 NEURONS = "mlp.pre mlp.pre_linear mlp.post"
@@ -24,6 +27,12 @@ _JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "num
 _MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
 _LLAMA_4 = {"intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 4}
 _GEMMA_4 = {"global_head_dim": 8, "vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8}
+_DEEPSEEK = _PLAIN | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1}
+_DEEPSEEK |= {"topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 8}
+_DEEPSEEK |= {"q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 6}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_WITH_VISION = {"vision_config": _VISION | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4}
+_WITH_VISION |= {"text_config": _GEMMA | {"vocab_size": tiny.VOCAB, "final_logit_softcapping": None}}
 _BEYOND_THE_STREAM = " ".join(site for site in tiny.USUAL_SITES if site not in ("embed", "resid.pre", "resid.post"))
 
 # With the sites that each lacks in layer 1.
@@ -31,11 +40,13 @@ FAMILIES = {
     "Cohere2": ("cohere2", _GROUPED | _WINDOW, "resid.mid"),
     "GLM-4": ("glm4", _HEADS, ""),
     "GPTBigCode": ("gpt_bigcode", _GPT, "mlp.pre_linear"),
+    "Gemma-3 with vision": ("gemma3", _WITH_VISION, ""),
     "Gemma-4": ("gemma4_text", _HEADS | _WINDOW | _GEMMA_4, "attn.out mlp.out"),
     "MPT": ("mpt", {"d_model": 32, "n_heads": 4, "n_layers": 3, "max_seq_len": 64}, "attn.q attn.k mlp.pre_linear"),
     "OLMo-3": ("olmo3", _GROUPED | _WINDOW, ""),
     "SmolLM3": ("smollm3", _GROUPED | {"no_rope_layer_interval": 2}, ""),
     "Starcoder2": ("starcoder2", _GROUPED | _WINDOW, "mlp.pre_linear"),
+    "DeepSeek-V3": ("deepseek_v3", _DEEPSEEK, f"attn.q attn.k attn.v {NEURONS}"),
     "gpt-oss": ("gpt_oss", _HEADS | _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2}, NEURONS),
     "Llama 4": ("llama4_text", _HEADS | _LLAMA_4, NEURONS),
     "OLMoE": ("olmoe", _PLAIN | {"num_experts": 4, "num_experts_per_tok": 2}, NEURONS),
@@ -64,7 +75,8 @@ def plain_run(model, ids, change=lambda layer, state: state):
         states.append(change(len(states), (output if is_bare else output[0]).clone()))
         return states[-1] if is_bare else (states[-1], *output[1:])
 
-    blocks = child(child(model, "model") or model.base_model, "layers", "h", "blocks")
+    base = child(model, "model") or model.base_model
+    blocks = child(child(base, "language_model") or base, "layers", "h", "blocks")
     handles = [block.register_forward_hook(hook) for block in blocks]
     try:
         logits = model(torch.tensor([ids]), use_cache=False).logits[0]
@@ -77,10 +89,13 @@ def plain_run(model, ids, change=lambda layer, state: state):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_stream_is_read_and_patched_as_on_the_plain_model(family):
     model = built(family)
-    cache = es.record(model, PROMPTS)
+    cache = es.record(model, PROMPTS, generate=2)
     result = es.patch(model, PROMPTS, add=es.place(VECTOR, "resid.post", position=-2), over="layer", target=5)
     for i, ids in enumerate(PROMPTS[:2]):
-        x, (states, logits) = es.activations(cache, "resid.post", prompt=i), plain_run(model, ids)
+        x, (states, logits) = (
+            es.activations(cache, "resid.post", prompt=i, position=range(len(ids))),
+            plain_run(model, ids),
+        )
         assert_close(x, states, 5e-4)
         assert_reads_as(es.logit_lens(x.isel(layer=-1), cache), logits)
 
@@ -98,6 +113,14 @@ def test_each_site_passes_its_check_or_is_refused_with_the_reason(family):
     for site in lacking:
         with pytest.raises(ValueError, match=f"'{site}'.*: .* Choose another site"):
             es.record(built(family), PROMPTS, site, layer=1)
+    assert es.record(built(family)).attrs["n_layers"] == tiny.LAYERS
+    for site, layer in itertools.product(es.SITES, (0, None)):
+        try:
+            cache = es.record(built(family), PROMPTS[1], site, layer=layer)
+        except ValueError as error:
+            assert re.search(f"'{site}'.*(: .* Choose another site|differs in size)", str(error))
+        else:
+            assert es.activations(cache, site).notnull().all()
 
 
 @pytest.mark.parametrize("family", ["LFM2", "Jamba", "Qwen3-Next"])
@@ -111,3 +134,11 @@ def test_in_a_hybrid_all_layers_means_those_that_have_the_site(family):
     xr.testing.assert_equal(*(es.patch(model, PROMPTS, replace=x, over="layer", target=5) for x in (everywhere, named)))
     with pytest.raises(ValueError, match="no site 'attn.z'.*layer 0"):
         es.record(model, PROMPTS, "attn.z", layer=0)
+
+
+def test_the_manual_lists_exactly_the_families_that_are_tested():
+    page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text(encoding="utf-8")
+    cells = re.findall(r"^\| (?:(?:encoder-decoder |masked )?\| )?([^|]+) \|", page, re.M)
+    listed = {name for cell in cells for name in cell.replace(" (text only)", "").split(", ")}
+    tested = {*tiny.FAMILIES, *FAMILIES, *other_kinds.FAMILIES}
+    assert listed - {"family", "families", "kind"} == tested and len(tested) == 50
