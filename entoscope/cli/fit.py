@@ -17,7 +17,7 @@ def fit(
         list[Path],
         Argument(
             metavar="[CORPUS] DESTINATION",
-            help="Running text, or .jsonl, .json, .csv, .tsv or .parquet; without it, the model's own text is sampled. "
+            help="Running text, or .jsonl, .json, .csv, .tsv or .parquet; without it, a decoder's own text is sampled. "
             "Then where to write: a folder for a tuned lens, or a file for a Jacobian lens.",
         ),
     ],
@@ -56,7 +56,8 @@ def fit(
     )
     es.save_translators(fitted, destination)
     if method == "tuned":
-        print(f"KL in nats on {fitted.attrs['held_out_tokens']:,} held-out tokens\n\nstate  logit lens  tuned lens")
+        unit = "masks" if "held_out_masks" in fitted.attrs else "tokens"
+        print(f"KL in nats on {fitted.attrs[f'held_out_{unit}']:,} held-out {unit}\n\nstate  logit lens  tuned lens")
         for state, (logit, tuned) in enumerate(fitted["kl"].transpose("state", "lens").values):
             print(f"{state:5}  {logit:10.3f}  {tuned:10.3f}")
         print()

@@ -13,8 +13,9 @@ from torch import Tensor
 from entoscope.errors import argument, require_count
 from entoscope.fitting.evaluation import checked_readout, measure
 from entoscope.fitting.jacobian import DEFAULT_TOKENS, fit_jacobian
+from entoscope.fitting.prompting import examples_from, framed_prompts, until
 from entoscope.fitting.sampling import sample, sampled_states
-from entoscope.fitting.states import Replay, States, model_windows, residual_states
+from entoscope.fitting.states import Example, Replay, States, model_windows, residual_states, tokens_in
 from entoscope.kernels.devices import Device, plain_arithmetic, to_tensor
 from entoscope.kernels.readout import Readout
 from entoscope.kernels.refinement import Refiner
@@ -33,7 +34,7 @@ _MOST_HELD_OUT = 3072
 
 class _Text(NamedTuple):
     training: Iterable[States]
-    held_out: list[np.ndarray]
+    held_out: list[Example]
     tokens: int  # in `training`
     refined: int  # how many of its first tokens the refinement goes over
 
@@ -57,17 +58,20 @@ def fit_translators(
         model: Anything that `record` takes.
         texts: Anything that `record` takes as prompts; a text file is running text. Strings are joined and
             cut into windows, half of which get a BOS. Token ids are taken as given. None samples text from the model.
+            A masked model or an encoder-decoder needs text, and takes each string alone, with its special tokens. The
+            one has some tokens masked; the other is fitted on answers that it samples, which `max_tokens` counts.
         method: A tuned lens, or a Jacobian lens, which takes the sequences in order and holds none out.
         max_tokens: How many tokens to use. A tuned lens takes 160,000 by default, held-out ones included, and draws
             them from the first eight times as many. A Jacobian lens takes far fewer.
-        seed: Decides the draw, or the sampled text; 0 by default.
+        seed: Decides the draw, and any masks or sampled text; 0 by default.
         window: The tokens in a window.
         refine: The fraction of the tokens that a tuned lens's refinement goes over again; 0.3 by default, and 0
             leaves least squares alone.
         tokenizer, device, progress: As in `record`.
 
     Returns:
-        `weight` and `bias`. A tuned lens has the held-out `kl`, `cross_entropy` and `top1` of it and the logit lens.
+        `weight` and `bias`. A tuned lens has the held-out `kl`, `cross_entropy` and `top1` of it and the logit lens,
+        as `evaluate_lenses` measures them.
     """
     if method not in ("tuned", "jacobian"):
         raise ValueError(f"{argument('method', method)} is not known. Give 'tuned' or 'jacobian'.")
@@ -84,12 +88,30 @@ def fit_translators(
         raise ValueError(f"refine={refine!r} is out of range. Give a fraction from 0 to 1.")
     live = as_model(model, device)
     encoder, window = live.encoder(tokenizer), min(window, live.context)
+    _require_meaning(live, method, texts)
     if method == "jacobian":
         return _fit_jacobian(live, texts, encoder, window, max_tokens, seed, progress)
     max_tokens = max_tokens or _TUNED_TOKENS
     if texts is None:
-        return _fit_tuned(live, _sampled(live, encoder, window, max_tokens, refine, seed), seed, progress)
-    return _fit_tuned(live, _drawn(live, texts, encoder, window, max_tokens, refine, seed), seed, progress)
+        text = _sampled(live, encoder, window, max_tokens, refine, seed)
+    elif live.kind == "decoder":
+        text = _split(live, _drawn(live, texts, encoder, window, max_tokens, seed), max_tokens, refine)
+    else:
+        text = _split(live, _prompted(live, texts, encoder, window, max_tokens, seed, progress), max_tokens, refine)
+    return _fit_tuned(live, text, seed, progress)
+
+
+def _require_meaning(model: Model, method: str, texts: Any) -> None:
+    if model.kind == "decoder":
+        return
+    what = f"{model.name!r} is {'a masked model' if model.kind == 'masked' else 'an encoder-decoder'}"
+    if method == "jacobian":
+        raise ValueError(
+            f"{argument('method', method)} averages over a decoder's running text, and {what}. Leave it out, to fit "
+            "a tuned lens."
+        )
+    if texts is None:
+        raise ValueError(f"{what}, which cannot write its own text to fit on. Give some, like your prompts.")
 
 
 def _fit_jacobian(
@@ -109,7 +131,7 @@ def _fit_jacobian(
 
 def _fit_tuned(live: Model, text: _Text, seed: int, progress: bool | None) -> xr.Dataset:
     readout, held_out, again = checked_readout(live), text.held_out, Replay(live)
-    sizes = text.tokens, text.refined, sum(map(len, held_out))
+    sizes = text.tokens, text.refined, tokens_in(held_out)
 
     with plain_arithmetic(), progress_bar(progress, "Fitting", sum(sizes), " tokens") as bar:
         maps, whiteners = _least_squares(live, text, again, readout, bar.update)
@@ -122,8 +144,8 @@ def _fit_tuned(live: Model, text: _Text, seed: int, progress: bool | None) -> xr
             done = 0
             for batch in again.drain():
                 refiner.step(batch.states, batch.final, left=1 - done / again.tokens)
-                done += len(batch.final)
-                bar.update(len(batch.final))
+                done += tokens_in(batch.examples)
+                bar.update(tokens_in(batch.examples))
             candidates["refined"] = refiner.maps
         identity = torch.eye(live.d_model, dtype=torch.float32, device=live.device)
         lenses = {
@@ -145,16 +167,14 @@ def _fit_tuned(live: Model, text: _Text, seed: int, progress: bool | None) -> xr
         "compatibility_mode": facts["compatibility_mode"],
         "tokens": sizes[0],
         "held_out_tokens": sizes[2],
-    }
+    } | ({"held_out_masks": scores.attrs["tokens"]} if live.kind == "masked" else {})
     kept = xr.DataArray([["logit"] * live.n_layers, best.values], dims=("kept", "state"))
     report = scores.sel(lens=kept).drop_vars("lens").rename(kept="lens")
     report = report.assign_coords(lens=np.array(["logit", "tuned"], dtype=object))
     return translator_dataset(weight, bias, np.arange(live.n_layers), attrs).assign(report.data_vars)
 
 
-def _drawn(
-    model: Model, texts: Any, encoder: Encoder | None, window: int, max_tokens: int, refine: float, seed: int
-) -> _Text:
+def _drawn(model: Model, texts: Any, encoder: Encoder | None, window: int, max_tokens: int, seed: int) -> list[Example]:
     """Sequences of `texts`, in random order."""
     pool = list(model_windows(model, texts, encoder, window, _SAMPLED_FROM * max_tokens))
     drawn: list[np.ndarray] = []
@@ -164,11 +184,30 @@ def _drawn(
         drawn.append(_bos_if_odd(len(drawn), ids, is_text, encoder)[: max_tokens - total])
         if (total := total + len(drawn[-1])) == max_tokens:
             break
-    held = _held_out(model, [len(ids) for ids in drawn], max_tokens)
-    training = drawn[held:]
+    return list(map(Example, drawn))
+
+
+def _prompted(
+    model: Model, texts: Any, encoder: Encoder | None, window: int, max_tokens: int, seed: int, progress: bool | None
+) -> list[Example]:
+    """The same for a masked model or an encoder-decoder."""
+    pool = list(until(_SAMPLED_FROM * max_tokens, framed_prompts(model, texts, encoder, window), len))
+    checked_readout(model)
+    shuffled, drawn = (pool[i] for i in np.random.default_rng(seed).permutation(len(pool))), []
+    with progress_bar(progress, "Preparing", max_tokens, " tokens") as bar:
+        for example in examples_from(model, shuffled, encoder, seed, max_tokens):
+            drawn.append(example)
+            bar.update(len(example.ids))
+    return drawn
+
+
+def _split(model: Model, drawn: list[Example], max_tokens: int, refine: float) -> _Text:
+    held = _held_out(model, [len(example.ids) for example in drawn], max_tokens)
+    # Translators that were fitted at masks alone would be worse than none at the other positions.
+    training = [example._replace(read=None) for example in drawn[held:]]
     again = round(refine * len(training))
     batches = itertools.chain(residual_states(model, training[:again]), residual_states(model, training[again:]))
-    return _Text(batches, drawn[:held], sum(map(len, training)), sum(map(len, training[:again])))
+    return _Text(batches, drawn[:held], tokens_in(training), tokens_in(training[:again]))
 
 
 def _sampled(model: Model, encoder: Encoder | None, window: int, max_tokens: int, refine: float, seed: int) -> _Text:
@@ -176,7 +215,7 @@ def _sampled(model: Model, encoder: Encoder | None, window: int, max_tokens: int
     held = _held_out(model, [min(window, left) for left in range(max_tokens, 0, -window)], max_tokens)
     checked_readout(model)
     sequences = sample(model, encoder, max_tokens, window, seed, states=True)
-    held_out, tokens = [ids for ids, _ in itertools.islice(sequences, held)], max_tokens - held * window
+    held_out, tokens = [Example(ids) for ids, _ in itertools.islice(sequences, held)], max_tokens - held * window
     return _Text(sampled_states(model, sequences, window), held_out, tokens, round(refine * tokens))
 
 
@@ -190,10 +229,14 @@ def _held_out(model: Model, lengths: list[int], max_tokens: int) -> int:
     """How many of the first sequences to hold out."""
     needed, total = max(16 * (model.d_model + 1), 1024), sum(lengths)
     if total < needed or len(lengths) < 2:
-        remedy = f"Raise {argument('max_tokens')} above {max_tokens}." if total == max_tokens else "Give more text."
+        remedy = f"Raise {argument('max_tokens')} above {max_tokens}." if total >= max_tokens else "Give more text."
+        size = f"about {needed * 4 // 1000 + 1} kB of English"
+        if model.kind == "encoder-decoder":  # whose answers may be far shorter than the prompts that were drawn
+            size = "of its answers"
+            remedy = remedy if total >= max_tokens else f"Give more prompts, or raise {argument('max_tokens')}."
         raise ValueError(
-            f"There are {total:,} tokens to fit on, and {model.name!r} needs at least {needed:,} (about "
-            f"{needed * 4 // 1000 + 1} kB of English), in two sequences or more. {remedy}"
+            f"There are {total:,} tokens to fit on, and {model.name!r} needs at least {needed:,} ({size}), in two "
+            f"sequences or more. {remedy}"
         )
     enough = np.searchsorted(np.cumsum(lengths), min(_MOST_HELD_OUT, total // 10))
     return min(int(enough) + 1, len(lengths) - 1)
@@ -213,5 +256,5 @@ def _least_squares(
             usual = inverse_scale.median() if usual is None else usual
             target = readout.norm.centred(target) * (inverse_scale / usual)
         sums.update(batch.states, target)
-        advance(len(target))
+        advance(tokens_in(batch.examples))
     return sums.solve()

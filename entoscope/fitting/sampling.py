@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from entoscope.fitting.states import BATCH_TOKENS, States, require_finite, residual_states
+from entoscope.fitting.states import BATCH_TOKENS, Example, States, require_finite, residual_states
 from entoscope.kernels.devices import plain_arithmetic, sized_for, to_tensor
 from entoscope.model.generation import Steps, can_cache
 from entoscope.model.interface import Model
@@ -56,10 +56,10 @@ def sampled_states(model: Model, sequences: Iterable[Sampled], window: int) -> I
     """Batches that mix sequences with and without a BOS. Only those whose states are unknown are run."""
     sequences = iter(sequences)
     while group := list(itertools.islice(sequences, max(BATCH_TOKENS // window, 1))):
-        parts = [States(seen[:-1], seen[-1], [ids]) for ids, seen in group if seen is not None]
-        parts += residual_states(model, (ids for ids, seen in group if seen is None))
-        states, finals, ids = zip(*parts, strict=True)
-        yield States(torch.cat(states, 1), torch.cat(finals), list(itertools.chain(*ids)))
+        parts = [States(seen[:-1], seen[-1], [Example(ids)]) for ids, seen in group if seen is not None]
+        parts += residual_states(model, (Example(ids) for ids, seen in group if seen is None))
+        states, finals, examples = zip(*parts, strict=True)
+        yield States(torch.cat(states, 1), torch.cat(finals), list(itertools.chain(*examples)))
 
 
 def _bos(model: Model, encoder: Encoder | None) -> int | None:

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
 from entoscope.kernels.devices import Device, to_tensor
 from entoscope.kernels.norms import Norm, build_norm
-from entoscope.kernels.product import tracked_linear
+from entoscope.kernels.product import linear, tracked_linear
 
 _TANH_GELU = functools.partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
@@ -33,6 +34,18 @@ class Head(NamedTuple):
     def __call__(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         x = self.activation(tracked_linear(x, self.weight, self.bias))
         return self.norm(x) if self.norm else x
+
+    def pull_back(
+        self, x: Float[Tensor, "*batch d_model"], gradient: Float[Tensor, "*batch d_model"]
+    ) -> Float[Tensor, "*batch d_model"]:
+        """A gradient by this head's output at `x`, as a gradient by `x`."""
+        hidden = linear(x, self.weight, self.bias)
+        with torch.inference_mode(False), torch.enable_grad():
+            hidden = hidden.clone().requires_grad_()  # a copy, since autograd takes no tensor of inference mode
+            active = self.activation(hidden)
+            (slope,) = torch.autograd.grad(active.sum(), hidden)
+        gradient = self.norm.pull_back(active.detach(), gradient) if self.norm else gradient
+        return linear(gradient * slope, self.weight.T)
 
 
 def has_head(settings: Mapping[Any, Any]) -> bool:

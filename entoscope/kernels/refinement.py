@@ -91,8 +91,9 @@ class Refiner:
 
     def _predict(self, z: Tensor, sample: _Sample) -> tuple[Float[Tensor, "row token"], Tensor | None]:
         """The lens's probabilities, and the slope of any soft cap."""
-        norm, cap, slope = self._readout.norm, self._readout.cap, None
+        norm, head, cap, slope = self._readout.norm, self._readout.head, self._readout.cap, None
         rows = norm(z) if norm else z
+        rows = head(rows) if head else rows
         if cap:
             logits = linear(rows, sample.vectors, sample.bias)
             slope = 1 - logits.div_(cap).tanh_().square()
@@ -105,7 +106,9 @@ class Refiner:
     def _pull_back(self, z: Tensor, by_logit: Tensor, slope: Tensor | None, sample: _Sample) -> Tensor:
         """A gradient by the logits, as a gradient by `z`."""
         gradient = linear(by_logit if slope is None else by_logit * slope, sample.vectors.T)
-        return self._readout.norm.pull_back(z, gradient) if self._readout.norm else gradient
+        norm, head = self._readout.norm, self._readout.head
+        gradient = head.pull_back(norm(z) if norm else z, gradient) if head else gradient
+        return norm.pull_back(z, gradient) if norm else gradient
 
     def _less_a_draw(self, probabilities: Float[Tensor, "row token"]) -> Float[Tensor, "row token"]:
         """Each row less a token that is drawn from it, one-hot."""

@@ -11,10 +11,12 @@ from entoscope.files import cause_of
 SPACE = "AlignmentResearch/tuned-lens"
 
 
-def how_to_fit(name: str, revision: str = "") -> str:
+def how_to_fit(name: str, revision: str = "", kind: str = "decoder") -> str:
     """The remedy when there are no translators."""
-    command = ["entoscope", "fit", "translators/", "--model", name, *["--revision", revision] * bool(revision)]
-    return f"Fit your own, with no text: `{shlex.join(command)}`, or fit_translators(model)."
+    rest = shlex.join(["translators/", "--model", name, *["--revision", revision] * bool(revision)])
+    if kind != "decoder":
+        return f"Fit your own: `entoscope fit corpus.txt {rest}`, or fit_translators(model, texts)."
+    return f"Fit your own, with no text: `entoscope fit {rest}`, or fit_translators(model)."
 
 
 def is_hub_id(name: str) -> bool:

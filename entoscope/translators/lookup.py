@@ -29,7 +29,7 @@ def load_translators(source: Translators, cache: xr.DataTree) -> xr.Dataset:
 
 def translators_for(source: Translators, model: Mapping[Any, Any]) -> xr.Dataset:
     """`model` holds the facts that a cache keeps about its model."""
-    remedy = how_to_fit(model["model"], _other_branch(model))
+    remedy = how_to_fit(model["model"], _other_branch(model), model.get("kind", "decoder"))
     if source is None:
         translators = _look_up(model, remedy)
     elif isinstance(source, str | os.PathLike):
@@ -79,7 +79,8 @@ def _look_up(model: Mapping[Any, Any], remedy: str) -> xr.Dataset:
     if not _is_their_checkpoint(translators.attrs, model):
         which = f"revision {branch!r}" if (branch := _other_branch(model)) else "other weights"
         if not (model.get("branch") or model["revision"]):  # its name would load the wrong weights
-            remedy = f"{how_to_fit('FOLDER')} FOLDER is where these weights are saved."
+            remedy = how_to_fit("FOLDER", kind=model.get("kind", "decoder"))
+            remedy += " FOLDER is where these weights are saved."
         raise ValueError(
             f"The translators found under {name!r} were made for one checkpoint of it, and this run may be of another "
             f"({which}). Name them with {argument('translators', name)} to use them all the same. {remedy}"

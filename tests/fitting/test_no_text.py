@@ -6,7 +6,7 @@ import xarray as xr
 import entoscope as es
 from entoscope.cli import main
 from entoscope.fitting.sampling import draw_tokens, sample, sampled_states
-from entoscope.fitting.states import Replay, residual_states
+from entoscope.fitting.states import Example, Replay, residual_states
 from entoscope.kernels.regression import LeastSquares, with_ones
 from entoscope.model.forms import as_model
 from tests import tiny
@@ -30,7 +30,7 @@ def test_sampled_states_are_those_of_whole_passes(family):
     assert [(len(ids), seen is not None) for ids, seen in sampled] == [(8, False), (8, True), (8, False), (6, True)]
     assert sampled[1].ids[0] == sampled[3].ids[0] == 0
     (batch,) = sampled_states(model, sampled, 8)
-    sites = [oracle.sites(ids.tolist()) for ids in batch.sequences]
+    sites = [oracle.sites(example.ids.tolist()) for example in batch.examples]
     assert_close(batch.states, torch.cat([found["resid.pre"] for found in sites], 1))
     assert_close(batch.final, torch.cat([found["resid.post"][-1] for found in sites]))
 
@@ -65,7 +65,7 @@ def test_a_fit_with_no_text_is_seeded_and_beats_the_logit_lens():
 @pytest.mark.parametrize("room", [0, 10**6])
 def test_a_replay_gives_the_states_again(room):
     model = as_model(tiny.shared(), None)
-    (batch,) = residual_states(model, map(np.array, tiny.prompts(9, 8)))
+    (batch,) = residual_states(model, [Example(np.array(ids)) for ids in tiny.prompts(9, 8)])
     replay = Replay(model, room)
     replay.add(batch)
     (again,) = replay.drain()

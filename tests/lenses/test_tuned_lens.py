@@ -8,7 +8,7 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import entoscope as es
 from entoscope.lenses.engine import loop
-from tests import hub, tiny
+from tests import hub, other_kinds, tiny
 from tests.oracle import Oracle, assert_close, assert_reads_as
 
 READABLE = ["embed", "resid.pre", "resid.mid", "resid.post", "attn.v", "attn.z", "attn.out"]
@@ -46,6 +46,25 @@ def test_states_take_the_whole_translator_and_components_its_linear_part(
             h += h @ tensors[f"{state}.weight"].T + tensors[f"{state}.bias"] * site.startswith("resid")
     assert_close(es.translate(vectors, llama, tmp_path / "lens"), expected)
     assert_reads_as(es.tuned_lens(x, llama, tmp_path / "lens"), Oracle(tiny.shared("Llama")).logits(expected))
+
+
+@pytest.mark.parametrize("family", other_kinds.FAMILIES)
+@torch.no_grad()
+def test_other_kinds_of_model_are_read_through_their_whole_readout(family, tensors, tmp_path):
+    model, prompt, is_masked = other_kinds.shared(family), tiny.prompts(6)[0], family in other_kinds.MASKED
+    names = ["resid.pre", "resid.post", "attn.z", "mlp.out"] + ["cross.z", "cross.out"] * (not is_masked)
+    cache = es.record(model, [prompt], names, **{} if is_masked else {"answers": [[7, 8]]})
+    sites = other_kinds.sites(model, prompt, [7, 8])
+    for site in names:
+        expected = sites[site].clone()
+        if site.endswith(".z"):  # each head's part
+            weights = torch.stack([other_kinds.weights(model, layer)[site] for layer in range(tiny.LAYERS)])
+            expected = torch.einsum("lphn,lhnd->lphd", expected, weights)
+        for layer, h in enumerate(expected):
+            if (state := layer + (site != "resid.pre")) < tiny.LAYERS:
+                h += h @ tensors[f"{state}.weight"].T + tensors[f"{state}.bias"] * site.startswith("resid")
+        found = es.tuned_lens(es.activations(cache, site, prompt=0), cache, tmp_path / "lens")
+        assert_reads_as(found.transpose("layer", "position", ...), other_kinds.logits(model, expected))
 
 
 @pytest.mark.parametrize("site", [site for site in tiny.USUAL_SITES if site not in READABLE])
