@@ -95,6 +95,7 @@ def _selected(
         counts = np.where(rows < 0, 0, tokens.key_counts(row)[chosen.places.reshape(rows.shape)])
         view: PaddedView = PatternView(handle, f"{kind}/{row.name}", rows, picks, counts, lengths)
         labels["key_position"] = np.arange(lengths.max())
+        coords |= {"source_length": xr.Variable("prompt", lengths)} if row.keys(tokens.kind) == "source" else {}
     else:
         view = PaddedView(handle, f"{kind}/{row.name}", rows, picks)
     coords["run"] = xr.Variable((), layout.scalar(source.attrs["run"]))

@@ -273,11 +273,6 @@ class Model(HasTokenizer):
             return reason
 
         self.verify([site], layers)
-        if site.is_pattern and site.keys(self.kind) != "source":
-            try:
-                self.verify_writes(SITES["attn.q"], layers)
-            except ValueError as error:
-                raise ValueError(f"To edit {site.name!r}, its mask is found through the queries. {error}") from error
         if reason := self.once(("writes", site.name), check):
             raise ValueError(f"Site {site.name!r} of {self.name!r} cannot be edited: {reason}. Choose another site.")
 

@@ -19,10 +19,8 @@ ASKED = {"target": 7, "versus": 9}
 # With the sites that can be read but not edited.
 FAMILIES = {
     **dict.fromkeys(("Mixtral", "Qwen3-MoE", "OLMoE", "gpt-oss", "LFM2", "Jamba", "Mamba", "Falcon-H1"), ""),
-    "DeepSeek-V3": "attn.pattern",
-    "Qwen3-Next": "attn.pattern",
-    "Qwen3.5": "attn.pattern",
-    "MPT": "attn.v attn.pattern",
+    **dict.fromkeys(("DeepSeek-V3", "Qwen3-Next", "Qwen3.5"), ""),
+    "MPT": "attn.v",
     "Gemma-4": "resid.mid",
 }
 

@@ -163,6 +163,18 @@ def test_the_keys_of_cross_attention_are_counted_in_the_prompt():
         es.patch(model, PROMPTS, replace=pattern.mean("prompt"), **asked)
 
 
+def test_a_recorded_cross_pattern_goes_into_prompts_of_its_own_lengths():
+    (plain, model, _), others = case("T5"), tiny.prompts(5, 9, seed=2)
+    pattern = es.activations(es.record(model, others, "cross.pattern"), "cross.pattern", layer=1)
+    result = es.patch(model, PROMPTS, replace=pattern, **measure("T5"))
+    for prompt, ids in enumerate(PROMPTS):
+        edit = "cross.pattern", 1, replaced(ALL, run_other_kind(plain, others[prompt]).seen["cross.pattern", 1])
+        assert_close(result.patched[prompt], difference("T5", run_other_kind(plain, ids, [edit])))
+    for x in (pattern, es.place(pattern, "cross.pattern")):
+        with pytest.raises(ValueError, match="key_position from the start of a prompt of 5 tokens.*prompt 0 has 9"):
+            es.patch(model, tiny.prompts(9, 9), replace=x, target=7)
+
+
 def test_a_target_of_several_tokens_follows_the_decoders_start():
     (plain, model, _), tokenizer = case("T5"), tiny.tokenizer()
     ids = tokenizer.encode("the cat", add_special_tokens=False)
