@@ -30,5 +30,5 @@ def test_the_main_job_runs_once_installed(source, tmp_path):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "PYTHONUTF8": "1"}}
     assert str(site) in call(sys.executable, "-c", "import entoscope; print(entoscope.__file__)", **outside)
     assert (site / "entoscope" / "py.typed").exists()
-    out = call(site / "bin" / "entoscope", "lens", "The capital of France is", "--html", "lens.html", **outside)
-    assert out.rstrip().endswith("␣now") and (tmp_path / "lens.html").exists()
+    out = call(site / "bin" / "entoscope", "lens", "Japan has Tokyo, and France has", "--html", "lens.html", **outside)
+    assert out.rstrip().endswith("␣Paris") and (tmp_path / "lens.html").exists()
