@@ -1,5 +1,6 @@
 """`entoscope patch`."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -48,7 +49,8 @@ def patch(
             f"'{cut[1]}', so their positions do not match. Reword one until both have as many; `entoscope tokens` "
             "shows how a text is cut."
         )
-    cache = es.record(live, [clean], row.name, prepend_bos=prepend_bos)
+    answers = _common_start(run, live.vocab, target, versus) if live.kind == "encoder-decoder" else None
+    cache = es.record(live, [clean], row.name, answers=answers, prepend_bos=prepend_bos)
     measure: dict[str, Any] = {"target": target, "versus": versus, "measure_at": measure_at, "prepend_bos": prepend_bos}
     unedited = es.patch(live, [clean], add=es.place(0, row.name), **measure)["baseline"].item()
     over = ["layer"] * row.layered + [row.axes[0] if row.axes[0] in ("head", "expert") else "position"]
@@ -56,6 +58,13 @@ def patch(
     _show(result.isel(prompt=0), unedited, cut, html, csv)
     if method == "gradient":
         print("\nThese are first-order estimates. Confirm them with --method exact.")
+
+
+def _common_start(run: Any, vocab: int, *texts: str | None) -> list[int] | None:
+    """The tokens that the decoder reads on its way to either answer, which are patched along with its start."""
+    spellings = [run.vocabulary.spelling(text, run.inputs[0], vocab)[:-1] for text in texts if text is not None]
+    shared = itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*spellings, strict=False))
+    return [int(tokens[0]) for tokens in shared] or None
 
 
 def _show(result: Any, clean: float, cut: list[str], html: Path | None, csv: Path | None) -> None:

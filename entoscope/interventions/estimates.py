@@ -100,7 +100,8 @@ def _at_labels(products: Tensor, dim: int, axis: str, edits: Sequence[Edit], pro
         return products if held is None else products.index_select(dim, torch.tensor(held, device=products.device))
     index = torch.tensor(np.max([edit.tokens[axis][prompts] for edit in edits], axis=0), device=products.device)
     index = index.view(len(index), *(-1 if i == dim else 1 for i in (1, 2, 3)))
-    return products.take_along_dim(index.clamp(min=0), dim) * (index >= 0)
+    last = products.shape[dim] - 1  # a versus may be shorter than the target
+    return products.take_along_dim(index.clamp(0, last), dim) * ((index >= 0) & (index <= last))
 
 
 def _require_additive(parts: dict[_Part, list[Edit]], grid: Grid) -> None:

@@ -229,9 +229,11 @@ def _require_inside(labels: xr.Variable, axis: str, run: Run) -> None:
     outside = ~(inside.transpose(*labels.dims) if "prompt" in labels.dims else inside.any("prompt")).values
     if outside.any():
         which = "its prompt" if "prompt" in labels.dims else f"the longest prompt, of {run.lengths.max()} tokens"
-        raise ValueError(
-            f"The edit's {axis} {labels.values[outside].flat[0]} lies outside {which}. Select those inside."
-        )
+        remedy = "Select those inside."
+        if run.kind == "encoder-decoder" and axis == "position":
+            which = f"the decoder's positions, of which there are {run.reach.max()}"
+            remedy += " They are its start, then any answer, what it generates, or all but the last token of a target."
+        raise ValueError(f"The edit's {axis} {labels.values[outside].flat[0]} lies outside {which}. {remedy}")
 
 
 def content_mark(values: xr.Variable, kind: str) -> str:

@@ -88,7 +88,9 @@ def patch(
     live = live.reading(run.sources)
     asked = read_metric(live, run, target, versus, metric)
     passes = branches(live, run, asked, measure_at)
-    edits, grid = read_edits(live, run, {"replace": replace, "add": add, "remove": remove}, over)
+    if run.kind == "encoder-decoder":  # whose positions, but for its start, are those of the target
+        run = run._replace(room=np.max([branch.lengths for branch in passes], axis=0) - run.lengths)
+    edits, grid = read_edits(live, run, {"replace": replace, "add": add, "remove": remove}, over, run.room)
     grid = grid.where(where)
     require_memory(
         13 * math.prod(grid.shape), "This sweep's result", "Name fewer dimensions in over, or give fewer prompts."
@@ -105,7 +107,7 @@ def patch(
             baseline, effect = baseline + before, change if effect is None else effect + change
 
     coords: dict[Hashable, Any] = {name: ("prompt", each.texts) for name, each in asked.targets.items()}
-    coords |= grid.coords | token_coords(run, grid)
+    coords |= grid.coords | _token_coords(run, grid, passes[0].sequences, edits)
     coords["model_name"] = layout.scalar(live.name)
     coords["site"] = layout.scalar(" + ".join(dict.fromkeys(edit.site.name for edit in edits)))
     variables = {"baseline": xr.Variable("prompt", baseline), "effect": xr.Variable(tuple(grid.sizes), effect)}
@@ -115,13 +117,20 @@ def patch(
     return xr.Dataset({name: variables[name] for name in ("baseline", "patched", "effect")}, coords, attrs)
 
 
-def token_coords(run: Run, grid: Grid) -> dict[Hashable, xr.Variable]:
-    """The text at each position of a sweep over positions."""
-    if "position" not in grid.sizes:
-        return {}
-    index = resolved(grid.coords["position"], run).values
-    ids = np.array([np.where(own < 0, -1, tokens[own]) for tokens, own in zip(run.inputs, index, strict=True)])
-    return {"input_str_token": text_variable(("prompt", "position"), run.vocabulary.labels(ids))}
+def _token_coords(run: Run, grid: Grid, sequences: list[np.ndarray], edits: list[Edit]) -> dict[Hashable, xr.Variable]:
+    """The text at each position or key of a sweep over them."""
+    coords: dict[Hashable, xr.Variable] = {}
+    for axis, name in (("position", "input_str_token"), ("key_position", "key_str_token")):
+        for edit in [edit for edit in edits if axis in grid.sizes and axis in edit.site.places][:1]:
+            counted = run.along(edit.site, axis)
+            pairs = zip(
+                sequences if counted is run else counted.inputs,
+                resolved(grid.coords[axis], counted).values,
+                strict=True,
+            )
+            ids = np.array([np.append(tokens, -1)[own.clip(max=len(tokens))] for tokens, own in pairs])
+            coords[name] = text_variable(("prompt", axis), run.vocabulary.labels(ids))
+    return coords
 
 
 def _sweep(

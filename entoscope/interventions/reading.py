@@ -67,7 +67,8 @@ def _opened(arrays: list[xr.DataArray], name: str, model: Model, run: Run) -> li
     def opened(x: xr.DataArray) -> xr.DataArray:
         layers = labels.layers_of(x, model)
         if name in POSITIONS:
-            whole: Any = range(run.along(site_of(x), name).lengths.max())
+            counted = run.along(site_of(x), name)
+            whole: Any = range((counted.reach if run.kind == "encoder-decoder" else counted.lengths).max())
         else:
             whole = layers if name == "layer" else range(axis_sizes(model, site_of(x), layers)[name])
         usable = explicit is not None and (name in POSITIONS or set(explicit) <= set(whole))

@@ -252,3 +252,38 @@ def test_the_commands(family, site, corrupt, tmp_path, capsys):
     assert main(["lens", "cat [MASK]", "--ablate", "1.2", *options]) == 0
     expected = run_other_kind(plain, clean, [("attn.z", 1, replaced((ALL, 2), 0))]).logits[-1].softmax(0).max()
     assert_close(pd.read_csv(tmp_path / "a.csv").probability_0.iloc[-1], expected)
+
+
+def test_an_encoder_decoder_is_patched_at_the_tokens_of_its_target(tmp_path):
+    model, tokenizer = kinds.shared("T5"), tiny.tokenizer()
+    clean, corrupt, target, versus = "the cat", "a", "xyz", "xw"
+    ids = {text: tokenizer(text).input_ids for text in (clean, corrupt, target, versus)}
+    z = es.activations(es.record(model, clean, "cross.z", answers=target[:2], tokenizer=tokenizer), "cross.z")
+
+    def score(text, layer, positions, head=slice(None)):
+        def write(module, args):
+            x, at = args[0].unflatten(-1, (tiny.HEADS, -1)).clone(), [i for i in positions if i < len(text)]
+            x[0, at, head] = torch.tensor(z.values[0, layer, at, head])
+            return x.flatten(2)
+
+        with kinds.linear_layers(model, layer)["cross"].register_forward_pre_hook(write):
+            logs = kinds.run(model, ids[corrupt], ids[text][:-1]).logits[0].log_softmax(1)
+        return logs[range(len(text)), ids[text]].sum()
+
+    asked = {"target": target, "versus": versus, "tokenizer": tokenizer, "over": ["layer", "position"]}
+    result = es.patch(model, corrupt, replace=z, **asked).isel(prompt=0)
+    assert_close(result.patched[1], [score(target, 1, [i]) - score(versus, 1, [i]) for i in range(3)])
+    assert result.input_str_token.values.tolist() == ["<pad>", "x", "y"]
+    nudge = es.place(1e-2, "cross.z")
+    exact, estimate = (es.patch(model, corrupt, add=nudge, method=way, **asked).effect for way in ("exact", "gradient"))
+    assert exact.sizes["position"] == 3
+    assert_close(estimate, exact, 2e-3)
+    with pytest.raises(ValueError, match="position 3 lies outside the decoder's positions"):
+        es.patch(model, corrupt, add=es.place(1, "cross.z", position=3), target=target, tokenizer=tokenizer)
+
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    options = ["--target", target, "--versus", versus, "--site", "cross.z", "--csv", str(tmp_path / "out.csv")]
+    assert main(["patch", clean, corrupt, "--model", str(tmp_path), *options]) == 0
+    table = pd.read_csv(tmp_path / "out.csv").set_index(["layer", "head"])
+    assert_close(table.patched[1, 2], score(target, 1, [0, 1], 2) - score(versus, 1, [0, 1], 2))
