@@ -13,6 +13,7 @@ from entoscope.cache.layout import Tokens
 from entoscope.cache.rows import select_rows
 from entoscope.cache.selectors import Position
 from entoscope.cache.views import read_rows
+from entoscope.errors import summarise
 from entoscope.kernels.attribution import dot, neuron_shares, through_norm
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.heads import has_head
@@ -100,6 +101,11 @@ def _require_linear(cache: xr.DataTree) -> None:
             "normalises its stream after each sublayer" if cache.attrs.get("normed_stream") else "has a non-linear head"
         )
         raise ValueError(f"{cache.attrs['model']!r} {cause}, so a logit is not a sum of parts. {_INSTEAD}")
+    if layers := cache.attrs.get("layers_without_heads"):
+        raise ValueError(
+            f"{cache.attrs['model']!r} has no attention heads to read in layer {summarise(layers)}, as in a hybrid, so "
+            f"a logit cannot be split among heads and MLPs. {_INSTEAD}"
+        )
 
 
 def _sites_of_parts(cache: xr.DataTree, neurons: bool) -> dict[str, Site]:
@@ -115,8 +121,7 @@ def _sites_of_parts(cache: xr.DataTree, neurons: bool) -> dict[str, Site]:
     if lacking := [name for name in needed if name not in held or not _is_whole(cache, name)]:
         raise ValueError(
             f"attribute needs every layer of {', '.join(needed)}, whole and at the same positions, and this cache "
-            f"lacks some or all of {', '.join(lacking)}. Use record(model, prompts, sites={needed}). A hybrid, "
-            "some of whose layers have no attention, cannot be split so."
+            f"lacks some or all of {', '.join(lacking)}. Use record(model, prompts, sites={needed})."
         )
     return {part: SITES[name] for part, name in (parts | {"mlp": site}).items()}
 

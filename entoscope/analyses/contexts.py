@@ -64,7 +64,8 @@ def top_contexts(
     order = np.arange(count)[:, None], leaders.order()
     rows = leaders.rows[order].ravel()
     places = around(rows)
-    labels = layout.vocabulary_of(cache).labels(np.where(places < 0, -1, tokens.ids[places]))
+    vocabulary = layout.vocabulary_of(cache)
+    labels = vocabulary.labels(np.where(places < 0, -1, tokens.ids[places]))
     sizes = stream.label_sizes | {"top": top_k}
     of_top = {"value": leaders.values[order]}
     of_top |= {"prompt": np.where(rows < 0, -1, stream.prompts[rows])}
@@ -72,6 +73,7 @@ def top_contexts(
     variables = {name: xr.Variable(tuple(sizes), v.reshape(*sizes.values())) for name, v in of_top.items()}
     for name, values in (("str_token", labels), ("context_value", contexts[order])):
         variables[name] = text_variable((*sizes, "offset"), values.reshape(*sizes.values(), -1))
+    variables["str_token"].attrs = vocabulary.label_attrs
     coords = {
         name: coord.compute()
         for name, coord in x.coords.variables.items()

@@ -54,7 +54,8 @@ def select_rows(
 
 
 def lengths_of(tokens: Tokens, prompts: xr.Variable) -> Lengths:
-    return Lengths(*(prompts.copy(data=n[prompts.values]) for n in (tokens.prompt_lengths, tokens.lengths)))
+    own, whole = (prompts.copy(data=n[prompts.values]) for n in (tokens.prompt_lengths, tokens.lengths))
+    return Lengths(own, whole, tokens.kind == "encoder-decoder")
 
 
 def _labelled(
@@ -73,7 +74,9 @@ def _labelled(
     if layout.has_token_ids(cache):
         ids = np.where(index < 0, -1, tokens.ids[index]).astype(np.int64)
         coords["input_token"] = xr.Variable(positions.dims, ids)
-        coords["input_str_token"] = text_variable(positions.dims, layout.vocabulary_of(cache).labels(ids))
+        vocabulary = layout.vocabulary_of(cache)
+        coords["input_str_token"] = text_variable(positions.dims, vocabulary.labels(ids))
+        coords["input_str_token"].attrs = vocabulary.label_attrs
     if cache.attrs.get("generate"):
         coords["generated"] = xr.Variable(positions.dims, (index >= 0) & tokens.generated[index])
         coords["given_length"] = prompts.copy(data=tokens.given_lengths[prompts.values])

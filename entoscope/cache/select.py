@@ -101,7 +101,7 @@ def _selected(
     coords["run"] = xr.Variable((), layout.scalar(source.attrs["run"]))
     if row.is_pattern and layout.has_token_ids(source):
         keys = select_rows(source, tokens.keys_of(row), coords["prompt"].values, None).coords["input_str_token"]
-        coords["key_str_token"] = xr.Variable(("prompt", "key_position"), keys.values)
+        coords["key_str_token"] = xr.Variable(("prompt", "key_position"), keys.values, keys.attrs)
     variable = view.variable().isel(({"prompt": 0} if packed else {}) | ({} if along else {"position": 0}))
     variable.dims = [along[0] if dim == "position" else dim for dim in variable.dims]
     x = _labelled(variable, source, row, coords | labels, per_query_head)
@@ -144,7 +144,7 @@ def answer_tokens(cache: xr.DataTree, *, packed: bool = False) -> xr.DataArray:
     """`next_tokens` where the next token is part of the answer that was recorded, and -1 elsewhere."""
     source = plain(cache)
     tokens = Tokens.of(source)
-    if tokens.answer is None:
+    if tokens.answer is None and tokens.kind != "masked":  # which has a reason of its own
         raise ValueError("This cache has no answers. Record it with answers=, or use next_tokens.")
     return _following(source, tokens, tokens.answer, packed).rename("answer_token")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from entoscope.errors import is_integer, summarise
+from entoscope.errors import argument, is_integer, summarise
 
 Selector = int | Sequence[int] | np.ndarray | None
 Position = Selector | xr.DataArray | Mapping[str, int | xr.DataArray]
@@ -125,6 +125,7 @@ class Lengths(NamedTuple):
 
     prompt: xr.Variable
     whole: xr.Variable
+    after_encoder: bool = False  # so they are not the lengths of the texts that were given
 
     @classmethod
     def of(cls, array: xr.DataArray | xr.Dataset) -> "Lengths | None":
@@ -147,13 +148,16 @@ def checked_positions(labels: xr.Variable, lengths: Lengths) -> xr.Variable:
     outside = ~(index >= 0).any(shared_over).transpose(*labels.dims).values
     if outside.any():
         own, whole = (
-            int(n.max() if shared_over else n.set_dims(labels.sizes).values[outside].flat[0]) for n in lengths
+            int(n.max() if shared_over else n.set_dims(labels.sizes).values[outside].flat[0])
+            for n in (lengths.prompt, lengths.whole)
         )
         which = "the longest prompt" if shared_over else "its prompt"
-        raise ValueError(
-            f"Position {labels.values[outside].flat[0]} is out of range: {which} has {whole} tokens. "
-            f"Use 0 to {whole - 1}, or -1 to -{own}."
-        )
+        cause = f"{which} has {whole} token{'s' * (whole != 1)}"
+        remedy = f"Use {f'0 to {whole - 1}' if whole > 1 else 0}, or {f'-1 to -{own}' if own > 1 else -1}."
+        if lengths.after_encoder:
+            cause = f"an encoder-decoder's positions are its decoder's, not the prompt's, and here it has {whole}"
+            remedy += f" For more than its start, record with answers= or {argument('generate')}."
+        raise ValueError(f"Position {labels.values[outside].flat[0]} is out of range: {cause}. {remedy}")
     return index
 
 

@@ -35,5 +35,6 @@ def zeroed(heads: Heads, model: Any, device: str | None) -> list[Any]:
     return [es.place(0, "attn.z", layer=layer, head=head) for layer, head in heads]
 
 
-def describe_heads(heads: Heads) -> str:
-    return f"head{'s' * (len(heads) > 1)} {', '.join(f'{layer}.{head}' for layer, head in heads)} zeroed"
+def describe_heads(heads: Heads, kind: str) -> str:
+    which = "self-attention " * (kind == "encoder-decoder")
+    return f"{which}head{'s' * (len(heads) > 1)} {', '.join(f'{layer}.{head}' for layer, head in heads)} zeroed"

@@ -47,7 +47,7 @@ def lens(
     generate: Annotated[int, Option(help="Continue greedily for up to this many tokens, and read those too.")] = 0,
     ablate: Annotated[
         list[str] | None,
-        Option(metavar="HEADS", help="Zero these heads in the run, each as LAYER.HEAD: 9.8,10.0. May be repeated."),
+        Option(metavar="HEADS", help="Zero these self-attention heads, each as LAYER.HEAD: 9.8,10.0. May be repeated."),
     ] = None,
     html: Annotated[Path | None, Option(help="Also write the grid as a page.")] = None,
     csv: Annotated[Path | None, Option(help="Also write the top tokens as CSV.")] = None,
@@ -123,7 +123,7 @@ def lens(
             x = es.activations(source, site, prompt=prompt_index or 0, per_query_head=True, **chosen)
         result = getattr(es, method)(x, source, device=device, **options).compute()
         if "edits" in source.attrs and not reads_weights:
-            result.attrs["edit_title"] = describe_heads(heads) if heads else "edited run"
+            result.attrs["edit_title"] = describe_heads(heads, source.attrs["kind"]) if heads else "edited run"
         return result
 
     if cache is not None:

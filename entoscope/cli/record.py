@@ -49,4 +49,9 @@ def record(
         device=device,
     )
     sizes = cache["tokens"].sizes
-    print(f"{store} holds {sizes['prompt_index']:,} prompts, {sizes['token_index']:,} tokens.")
+    counts = {"prompt": sizes["prompt_index"]}
+    if "source_index" in sizes:
+        counts |= {"encoder token": sizes["source_index"], "decoder position": sizes["token_index"]}
+    else:
+        counts["token"] = sizes["token_index"]
+    print(f"{store} holds " + ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items()) + ".")

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize, prune
 
 from entoscope.errors import first_line
 from entoscope.internals.of_torch import children, hook_tables, own_tensors, uncompiled
-from entoscope.model.families import auto_class
+from entoscope.model.families import auto_class, is_lone_encoder
 from entoscope.model.user_code import find_user_code
 from entoscope.model.wrapping import named_modules
 
@@ -34,6 +34,11 @@ def inner_model(model: Any) -> Any:
         raise ValueError(f"A {type(inner).__name__} is not a model that entoscope can run. {_KINDS}")
     loader = auto_class(inner.config, type(inner).__name__)
     if inner.get_output_embeddings() is None:
+        if is_lone_encoder(inner.config):
+            raise ValueError(
+                f"{type(inner).__name__} is an encoder alone, with no language-model head. Load the whole model with "
+                "AutoModelForSeq2SeqLM, and entoscope reads its decoder."
+            )
         raise ValueError(f"{type(inner).__name__} has no language-model head. Load it with {loader.__name__}.")
     if hasattr(inner.get_output_embeddings(), "original_component"):
         raise ValueError(f"This {type(inner).__name__} has been rewritten by a TransformerBridge. Pass that bridge.")

@@ -124,6 +124,14 @@ def kind_of(config: Any) -> Kind:
     return "masked" if is_masked else "decoder"
 
 
+def is_lone_encoder(config: Any) -> bool:
+    """Such as `T5EncoderModel`'s, which turns `is_encoder_decoder` off in a family that has no other form."""
+    from transformers.models.auto import modeling_auto as auto
+
+    paired = auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.keys() - auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
+    return config.model_type in paired and kind_of(config) == "decoder"
+
+
 def auto_class(config: Any, name: str) -> Any:
     """The class of `transformers` that loads such a model with its head. A family that is not known is refused."""
     import transformers

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from entoscope.errors import argument
+from entoscope.errors import argument, summarise
 from entoscope.kernels.basis import Numbers
 from entoscope.kernels.readout import Readout, build_readout
 from entoscope.model import checks, write_checks
@@ -64,6 +64,8 @@ class Model(HasTokenizer):
         """What a cache keeps about its model."""
         unusual: dict[str, Any] = {"hooks": self.hooks} if self.hooks else {}
         unusual |= {} if self._anatomy.is_summed else {"normed_stream": True}
+        headless = [layer for layer in range(self.n_layers) if self._anatomy.point(SITES["attn.z"], layer) is None]
+        unusual |= {"layers_without_heads": headless} if headless else {}
         return {
             "model": self.name,
             "fingerprint": self.identity.fingerprint,
@@ -229,7 +231,9 @@ class Model(HasTokenizer):
         for name in dict.fromkeys((site.name, *site.weights_needed)):
             for layer in (layer for layer in layers if (name, layer) not in self._found.verdicts):
                 if reason := checks.missing_reason(self._runner, SITES[name], layer):
-                    raise ValueError(f"{self.name!r} has no site {site.name!r}: {reason}. Choose another site.")
+                    others = self.only_layers_with(site)
+                    remedy = f"It is in layer {summarise(others)}. Choose among those, or" if others else "Choose"
+                    raise ValueError(f"{self.name!r} has no site {site.name!r}: {reason}. {remedy} another site.")
 
     def verify(self, sites: Sequence[Site] = (), layers: Sequence[int] = (), prompt: np.ndarray | None = None) -> None:
         """Refuse a model or a site that does not compute what the lenses assume. The caller's hooks get `prompt`."""

@@ -16,7 +16,7 @@ _UNITS = ("layer", "expert", "head", "neuron")
 SCALARS = ("site", "circuit", "side", *_UNITS, "mark", "position", "target", "token_set")
 PANELS = ("model", "mark")  # these stand side by side under headings
 _PREFIXES = {"layer": "L", "expert": "E", "head": "H", "neuron": "N", "prompt": "P"}
-_TOKEN_COORDS = {"position": "input_str_token", "key_position": "key_str_token"}
+TOKEN_COORDS = {"position": "input_str_token", "key_position": "key_str_token"}
 
 
 class Side(NamedTuple):
@@ -97,7 +97,7 @@ def _panel_depth(dims: list[Hashable]) -> int:
 
 def _with_plain_labels(data: xr.Dataset) -> xr.Dataset:
     """An outer join or an unstack fills a token's text with NaN."""
-    texts = (name for name in ("str_token", *_TOKEN_COORDS.values()) if name in data.variables)
+    texts = (name for name in ("str_token", *TOKEN_COORDS.values()) if name in data.variables)
     return data.assign({name: data.variables[name].fillna("") for name in texts})
 
 
@@ -130,7 +130,7 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
     ]
     panels = [" ".join(combination[:depth]) for combination in itertools.product(*names)]
     labels = [" ".join(combination[depth:]) for combination in itertools.product(*names)]
-    for dim, coord in _TOKEN_COORDS.items():
+    for dim, coord in TOKEN_COORDS.items():
         if coord in data.coords and data[coord].dims and set(data[coord].dims) <= set(dims) and dim in data.coords:
             if dim not in dims and len(set(data[coord].values.flat)) == 1:
                 continue
@@ -163,8 +163,8 @@ def describe(data: xr.Dataset | xr.DataArray, names: Sequence[Hashable], bare: C
         value = data[name].item()
         shown = show_spaces(str(value)) if name == "target" else f"{value:g}" if isinstance(value, float) else value
         facts.append(str(shown) if name in ("site", "circuit", "model", *bare) else f"{name.replace('_', ' ')} {shown}")
-        if name == "position" and "input_str_token" in data.coords and not data["input_str_token"].dims:
-            facts[-1] += f" ({show_spaces(token)})" if (token := data["input_str_token"].item()) else ""
+        if (text := TOKEN_COORDS.get(name)) in data.coords and not data[text].dims:
+            facts[-1] += f" ({show_spaces(token)})" if (token := data[text].item()) else ""
     return facts
 
 

@@ -27,7 +27,11 @@ def plot_attention(pattern: xr.DataArray) -> "Figure":
     colours = {"colorscale": BLUES, "zmin": 0, "zmax": 1, "showscale": not is_mask}
     colours["colorbar"] = {"title": {"text": "attention", "side": "right"}}
     facts = ", ".join(describe(grid.data, ["layer", "head", "mark", "position"]))
-    title = "Attention mask: dark where a position may attend" if is_mask else f"Attention: {facts}".rstrip(": ")
-    return style.figure(
-        heatmap(grid, title, z, places(grid) + "<br>" + shown.astype(object), labels, colours, down=True)
-    )
+    is_cross = describe(grid.data, ["site"]) == ["cross.pattern"]
+    title = f"{'Cross-attention' if is_cross else 'Attention'}: {facts}".rstrip(": ")
+    title = "Attention mask: dark where a position may attend" if is_mask else title
+    spec = heatmap(grid, title, z, places(grid) + "<br>" + shown.astype(object), labels, colours, down=True)
+    if is_cross:
+        spec["layout"]["xaxis"]["title"]["text"] += " in the encoder's prompt"
+        spec["layout"]["yaxis"]["title"]["text"] += " in the decoder" * bool(grid.rows.dims)
+    return style.figure(spec)

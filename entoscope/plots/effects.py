@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from entoscope.plots import style
-from entoscope.plots.arrange import Dims, Grid, arrange, describe, listed, measured, members
+from entoscope.plots.arrange import TOKEN_COORDS, Dims, Grid, arrange, describe, listed, measured, members
 from entoscope.plots.heatmap import diverging, places, signed_colours
 from entoscope.plots.models import model_of
 from entoscope.plots.style import Spec
@@ -14,7 +14,8 @@ from entoscope.plots.style import Spec
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_OF_PROMPTS = ("prompt", "prompt_length", "answer_length", "answer", "input_str_token", "target", "versus")
+_OF_PROMPTS = ("prompt", "prompt_length", "answer_length", "source_length", "answer", "target", "versus")
+_UNSAID = (*_OF_PROMPTS, *TOKEN_COORDS.values(), "site", "model", "model_name", "run")
 
 
 class Effects(NamedTuple):
@@ -57,7 +58,7 @@ def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
         values = _averaged(values)
     facts += ["first-order estimates"] * (result.attrs.get("method") == "gradient")
     grid = arrange(values.to_dataset(name="effect"), values.notnull(), x, y)
-    chosen = [name for name in grid.data.coords if name not in (*_OF_PROMPTS, "site", "model", "model_name", "run")]
+    chosen = [name for name in grid.data.coords if name not in _UNSAID]
     subtitle = ", ".join([*model_of(grid.data, result.attrs), *describe(grid.data, ["site", *chosen]), *facts])
     return Effects(grid, grid.values(grid.data["effect"]), quantity, title, subtitle)
 
@@ -70,12 +71,12 @@ def with_metric(quantity: str, result: xr.Dataset | xr.DataArray) -> str:
 def _averaged(values: xr.DataArray) -> xr.DataArray:
     """A position keeps its token if all the prompts that reach it agree."""
     mean = values.mean("prompt")
-    if "input_str_token" not in values.coords or "prompt" not in values["input_str_token"].dims:
-        return mean
-    tokens = values["input_str_token"].variable.fillna("").transpose(..., "prompt")
-    distinct = [set(each) - {""} for each in tokens.values.reshape(-1, values.sizes["prompt"])]
-    agreed = np.array([each.pop() if len(each) == 1 else "" for each in distinct], dtype=object)
-    return mean.assign_coords(input_str_token=(tokens.dims[:-1], agreed.reshape(tokens.shape[:-1])))
+    for name in (name for name in TOKEN_COORDS.values() if name in values.coords and "prompt" in values[name].dims):
+        tokens = values[name].variable.fillna("").transpose(..., "prompt")
+        distinct = [set(each) - {""} for each in tokens.values.reshape(-1, values.sizes["prompt"])]
+        agreed = np.array([each.pop() if len(each) == 1 else "" for each in distinct], dtype=object)
+        mean = mean.assign_coords({name: (tokens.dims[:-1], agreed.reshape(tokens.shape[:-1]))})
+    return mean
 
 
 def _line(effects: Effects) -> Spec:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
+from entoscope.errors import summarise
 from entoscope.plots import style
 from entoscope.plots.arrange import Dims, arrange, title_of
 from entoscope.plots.heatmap import heatmap, places
@@ -42,7 +43,9 @@ def plot_experts(router: xr.DataArray, *, x: Dims = None, y: Dims = None) -> "Fi
         lines += [f"and {len(taken) - len(lines)} more"] * (len(taken) > len(lines))
         hover[cell] = "<br>".join([hover[cell], *lines])
     z, title = np.where(counts > 0, order[..., 0], np.nan), title_of(grid.data, {}, "experts")
-    subtitle = "Heaviest first. Each layer has its own experts."
+    held = summarise(router["expert"].values)  # it may be a selection, which lacks a token's heaviest
+    among = f"expert{'s' * (len(names) > 1)} {held}" if len(held) <= 30 else f"these {len(names)} experts"
+    subtitle = f"Heaviest first, among {among}. Each layer has its own."
     return style.figure(heatmap(grid, title, z, hover, labels, _colours(names), subtitle=subtitle))
 
 
@@ -61,5 +64,5 @@ def _colours(names: list[str]) -> Spec:
         scale += [[i / count, colour], [(i + 1) / count, colour]]
     ticks = range(0, count, -(-count // _MOST_TICKS))
     bar = {"tickvals": list(ticks), "ticktext": [style.as_text(names[i]) for i in ticks]}
-    bar_title = {"title": {"text": "heaviest expert", "side": "right"}}
+    bar_title = {"title": {"text": "heaviest of these experts", "side": "right"}}
     return {"colorscale": scale, "zmin": -0.5, "zmax": count - 0.5, "colorbar": bar | bar_title}

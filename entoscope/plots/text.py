@@ -11,10 +11,11 @@ from rich.cells import cell_len, set_cell_size
 
 from entoscope.errors import require_count
 from entoscope.plots import style
-from entoscope.plots.arrange import SCALARS, describe, slices
+from entoscope.plots.arrange import SCALARS, TOKEN_COORDS, describe, slices
 from entoscope.plots.heatmap import BLUES, largest
 from entoscope.plots.models import model_of, with_model_names
 from entoscope.plots.style import Spec
+from entoscope.text.readable import readable
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -30,6 +31,7 @@ class Passage(NamedTuple):
     tokens: np.ndarray
     values: np.ndarray
     positions: np.ndarray
+    word_prefix: str
     peak: int | None = None  # a position
 
 
@@ -46,36 +48,41 @@ class Box(NamedTuple):
 def plot_text(values_or_contexts: xr.DataArray | xr.Dataset, *, line_length: int = 90) -> "Figure":
     """Text that wraps at `line_length` characters, each token shaded by its value.
 
-    It takes an array over `position` or `row`, or the result of `top_contexts`. Further dimensions give a section each.
-    A figure holds 10,000 tokens on 500 lines.
+    It takes an array over `position` or `row`, a pattern, whose keys it shades, or the result of `top_contexts`.
+    Further dimensions give a section each. A figure holds 10,000 tokens on 500 lines.
     """
     data, length = values_or_contexts, require_count("line_length", line_length, 20, 300)
+    along = "position"
     if isinstance(data, xr.Dataset) and {"str_token", "context_value", "value", "position"} <= set(data.variables):
         title, quantity, passages = "Top contexts", "value", _contexts(with_model_names(data))
     else:
-        data = _checked(data)
+        data, along = _with_text_axis(data)
         quantity = str(data.name or "value").replace("_", " ")
-        title, passages = quantity if "." in quantity else quantity.capitalize(), _prompts(with_model_names(data))
+        title = quantity if "." in quantity else quantity.capitalize()
+        passages = _prompts(with_model_names(data), along)
     shown = list(passages)
     if not shown:
         raise ValueError("There is nothing to draw: no position holds a token. Check the selection.")
-    facts = [*model_of(data, data.attrs), *describe(data, [name for name in SCALARS if name != "position"])]
+    facts = [*model_of(data, data.attrs), *describe(data, [name for name in SCALARS if name != along])]
     facts = [fact for fact in facts if fact != title]
     return style.figure(_spec(shown, f"{title}: {', '.join(facts)}" if facts else title, quantity, length))
 
 
-def _checked(data: Any) -> xr.DataArray:
+def _with_text_axis(data: Any) -> tuple[xr.DataArray, str]:
     if not isinstance(data, xr.DataArray) or data.dtype.kind not in "fiub":
         raise ValueError(
             f"This {type(data).__name__} is not a number for each token. Pass one variable, such as result.entropy, or "
             "the result of top_contexts."
         )
+    if "key_position" in data.dims and "key_str_token" in data.coords:
+        return data, "key_position"
     if not {"position", "input_str_token"} <= set(data.coords) or not {"position", "row"} & set(data.dims):
         raise ValueError(
             f"This array, over {data.dims}, has no text to show. It needs a position or row dimension and the "
-            "coordinate input_str_token, as activations gives them, and a mean over prompts loses that."
+            "coordinate input_str_token, or key_position and key_str_token, as activations gives them, and a mean over "
+            "prompts loses that."
         )
-    return data
+    return data, "position"
 
 
 def _require_room(tokens: xr.DataArray, values: xr.DataArray) -> None:
@@ -93,28 +100,26 @@ def _sections(data: Any, inner: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     return ((", ".join(describe(part, dims)), part) for part in slices(data.compute(), dims))
 
 
-def _prompts(values: xr.DataArray) -> Iterator[Passage]:
-    _require_room(values["input_str_token"], values)
-    inner = ("row",) if "row" in values.dims else tuple(dim for dim in ("prompt", "position") if dim in values.dims)
+def _prompts(values: xr.DataArray, along: str) -> Iterator[Passage]:
+    text = TOKEN_COORDS[along]
+    _require_room(values[text], values)
+    prefix = values[text].attrs.get("word_prefix", "")
+    inner = ("row",) if "row" in values.dims else tuple(dim for dim in ("prompt", along) if dim in values.dims)
     for heading, part in _sections(values, inner):
         sizes = {dim: part.sizes[dim] for dim in inner}
-        columns = [
-            part["input_str_token"].fillna(""),
-            part,
-            part["position"],
-            part.coords.get("prompt", xr.DataArray("")),
-        ]
+        columns = [part[text].fillna(""), part, part[along], part.coords.get("prompt", xr.DataArray(""))]
         tokens, numbers, positions, prompts = (each.variable.set_dims(sizes).values.ravel() for each in columns)
         held = np.flatnonzero(tokens != "")
         for run in np.split(held, np.flatnonzero(prompts[held][1:] != prompts[held][:-1]) + 1) if held.size else ():
             label = _prompt_label(prompts[run[0]])
-            yield Passage(heading, label, tokens[run], numbers[run].astype(float), positions[run])
+            yield Passage(heading, label, tokens[run], numbers[run].astype(float), positions[run], prefix)
 
 
 def _contexts(contexts: xr.Dataset) -> Iterator[Passage]:
     _require_room(contexts["str_token"], contexts["context_value"])
     if "offset" not in contexts.dims:
         raise ValueError("These contexts have no offset dimension, so no text. Select offsets with a list or a slice.")
+    prefix = contexts["str_token"].attrs.get("word_prefix", "")
     for heading, part in _sections(contexts, ("top", "offset")):
         for each in slices(part, ["top"] * ("top" in part.dims)):
             tokens = each["str_token"].fillna("").values
@@ -124,7 +129,7 @@ def _contexts(contexts: xr.Dataset) -> Iterator[Passage]:
                     f"{_prompt_label(each['prompt'].item()) if 'prompt' in each else ''}  {float(each['value']):#.3g}"
                 )
                 values, positions = each["context_value"].values[held], peak + each["offset"].values[held]
-                yield Passage(heading, label.strip(" ."), tokens[held], values, positions, peak)
+                yield Passage(heading, label.strip(" ."), tokens[held], values, positions, prefix, peak)
 
 
 def _prompt_label(prompt: Any) -> str:
@@ -137,11 +142,12 @@ def _flow(passage: Passage, line: float, length: int) -> Iterator[Box]:
     def ends_line(box: Box) -> bool:  # contexts are easier to compare on a line each
         return passage.peak is None and bool(_ENDS_LINE.search(box.text))
 
-    boxes = []
+    boxes, skips = [], (np.flatnonzero(np.diff(passage.positions) != 1) + 1).tolist()
+    texts = [text for run in np.split(passage.tokens, skips) for text in readable(run.tolist(), passage.word_prefix)]
     for i, (token, value, position) in enumerate(zip(passage.tokens, passage.values, passage.positions, strict=True)):
-        if i and position != passage.positions[i - 1] + 1:
+        if i in skips:
             boxes.append(Box(" … ", 0, 0, 3))
-        text = token if cell_len(token) <= length else set_cell_size(token, length - 1) + "…"
+        text = texts[i] if cell_len(texts[i]) <= length else set_cell_size(texts[i], length - 1) + "…"
         hover = f"{style.as_text(style.show_spaces(token))}<br>position {position}<br>{value:.4g}"
         boxes.append(Box(text, 0, 0, max(cell_len(text), 1), value, hover, position == passage.peak))
     words: list[list[Box]] = []

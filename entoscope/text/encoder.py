@@ -16,6 +16,8 @@ from entoscope.text.labels import vocabulary_from_json
 
 Chat = Sequence[Mapping[str, Any]]
 
+USUAL_MASKS = ("[MASK]", "<mask>")
+
 _json_by_tokenizer: "weakref.WeakKeyDictionary[Any, tuple[int, bytes]]" = weakref.WeakKeyDictionary()
 
 
@@ -147,7 +149,7 @@ class CacheEncoder(Encoder):
     def mask(self) -> int | None:
         """Known by its text, since roles are not kept."""
         known = self.vocabulary
-        return next((token for token in known.special_ids if known.label(token) in ("[MASK]", "<mask>")), None)
+        return next((token for token in known.special_ids if known.label(token) in USUAL_MASKS), None)
 
     @property
     def pad(self) -> int:

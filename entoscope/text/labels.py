@@ -69,6 +69,7 @@ class Vocabulary:
     def __init__(self, labels: Sequence[str] = ()) -> None:
         self.special_ids: list[int] = []
         self.word_rules = ""  # WordPiece's, by which a text is respelled to match its tokens
+        self.label_attrs: dict[str, str] = {}  # what a figure needs to join labels into text
         self._given = list(labels)
         self._known = {-1: ""}
         self._first: dict[int, np.ndarray] = {}
@@ -137,7 +138,9 @@ class TokenizerVocabulary(Vocabulary):
         self._byte_level = "ByteLevel" in steps
         self._marks_spaces = "▁" in steps
         self.special_ids = sorted(token for token, entry in self._added.items() if entry.special)
-        self.word_rules = word_rules(self.tokenizer) if isinstance(self.tokenizer.model, models.WordPiece) else ""
+        if isinstance(self.tokenizer.model, models.WordPiece):
+            self.word_rules = word_rules(self.tokenizer)
+            self.label_attrs = {"word_prefix": self.tokenizer.model.continuing_subword_prefix}
 
     @functools.cached_property
     def frame(self) -> Frame:
@@ -263,10 +266,16 @@ class TokenizerVocabulary(Vocabulary):
         if found is not None:
             return found
         ids = self.encode([text])[0].ids
-        if self.word_rules:  # a word is the same token with a space before it and, if uncased, in any case
+        if self.word_rules or len(ids) == 1:
             self.require_known(text, ids)
-            if len(ids) == 1:
+        if len(ids) == 1:
+            if self.word_rules:  # a word is the same token with a space before it and, if uncased, in any case
                 return ids[0]
+            label = self.label(ids[0])
+            raise ValueError(
+                f"No token's exact text is {text[:80]!r}, which the tokenizer reads as '{label}'. Write '{label}', or "
+                f"its id, {ids[0]}."
+            )
         pieces = ", ".join(f"'{self.label(token)}' ({token})" for token in ids[:20]) or "nothing"
         raise ValueError(
             f"{text[:80]!r} is not a single token: it splits into {pieces}. Give one token's exact text, or its id."

@@ -11,7 +11,7 @@ import xarray as xr
 
 from entoscope.errors import argument
 from entoscope.kernels.devices import as_array
-from entoscope.text.encoder import Encoder
+from entoscope.text.encoder import USUAL_MASKS, Encoder
 from entoscope.text.frames import Frame
 
 _FORMS = "Give a string, token ids or a chat, or a list of those."
@@ -70,10 +70,21 @@ def encode_prompts(
             if i not in encodings:
                 yield as_ids(item)
                 continue
+            if kind == "masked":
+                _refuse_foreign_mask(texts[i], encodings[i].ids, encoder())
             plain = isinstance(item, str)
             if plain not in frames:
                 frames[plain] = choose_frame(encoder(), kind, plain, prepend_bos, default_bos)
             yield np.array(frames[plain].around(encodings[i].ids), dtype=np.int64)
+
+
+def _refuse_foreign_mask(text: str, ids: list[int], encoder: Encoder) -> None:
+    typed = next((mask for mask in USUAL_MASKS if mask in text), None)
+    if typed and encoder.mask is not None and encoder.mask not in ids:
+        raise ValueError(
+            f"{text[:80]!r} holds {typed!r}, which is plain text to this tokenizer. Write its own mask token, "
+            f"{encoder.vocabulary.label(encoder.mask)!r}; to mean the text itself, give token ids."
+        )
 
 
 def as_text(prompt: Any, encoder: Callable[[], Encoder]) -> str | None:

@@ -32,6 +32,9 @@ def test_prompts_stand_side_by_side_without_padding(routed):
 def test_a_selection_keeps_the_experts_own_numbers(routed):
     x = es.activations(routed, "mlp.router", prompt=0, expert=[2])
     assert np.array_equal(es.plot_experts(x).data[0].text, np.where(x[..., 0] > 0, "2", ""))
+    figure = es.plot_experts(es.activations(routed, "mlp.router", prompt=0, expert=[0, 2]))
+    assert "among experts 0, 2." in figure.layout.title.subtitle.text
+    assert figure.data[0].colorbar.title.text == "heaviest of these experts"
 
 
 def test_no_number_is_cut_short_and_names_stay_text():
