@@ -13,7 +13,7 @@ from benchmarks.product import use_torchs_product
 from benchmarks.setting import Setting
 
 SUITES: tuple[str, ...] = ("stream", "patching", "gradients", "recording", "contexts", "corpus_lenses", "components")
-SUITES += ("kinds", "jacobian", "configs", "stores", "questions", "tokens", "breadth", "everything", "memory")
+SUITES += ("kinds", "edits", "jacobian", "configs", "stores", "questions", "tokens", "breadth", "everything", "memory")
 
 parser = argparse.ArgumentParser(description="Time entoscope and its peers side by side on the CPU.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")

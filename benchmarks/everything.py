@@ -104,6 +104,7 @@ def main(setting: Setting) -> None:
         (folder / "prompts.txt").write_text("The capital of France is\nWater is made of\n")
         examples = Path(__file__).parents[1] / "examples" / "lens.yaml"
         model = ["--model", setting.name]
+        capitals = [f"The capital of {country} is" for country in ("France", "Italy")]
         bridge_tokens = setting.bridge.to_tokens("The capital of France is").tolist()
         header("Commands, each in a new process", "command", "time")
         for title, arguments in {
@@ -115,6 +116,7 @@ def main(setting: Setting) -> None:
             "`entoscope tokens`": ["-m", "entoscope", "tokens", "Hello there", *model],
             "`entoscope lens`, 6 tokens": ["-m", "entoscope", "lens", "The capital of France is", *model],
             "the same by a TransformerLens script": ["-c", PEER_PROCESS, setting.name, str(bridge_tokens)],
+            "`entoscope patch`, 6 tokens": ["-m", "entoscope", "patch", *capitals, "--target", " Paris", *model],
             "`entoscope record`, 2 prompts": ["-m", "entoscope", "record", "prompts.txt", "two", "--overwrite", *model],
             "`entoscope run`, 144 rows": ["-m", "entoscope", "run", examples, "head_logit_lens", *model],
         }.items():

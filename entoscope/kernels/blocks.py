@@ -3,7 +3,7 @@
 import math
 
 import torch
-from einops import rearrange, reduce
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
@@ -14,30 +14,25 @@ _LANES = 64
 _MOST_MEMBERS = 32
 
 
+def block_columns(width: int, at_least: int, device: torch.device) -> Int[Tensor, "block member"]:
+    """Those of each block in tiles of up to this width. There are `at_least` that many blocks, if there can be."""
+    members = min(2 ** int(math.log2(max(width // at_least, 1))), _MOST_MEMBERS)
+    columns = torch.arange(width + -width % (members * _LANES), device=device)
+    return rearrange(columns, "(stretch member lane) -> (stretch lane) member", member=members, lane=_LANES)
+
+
 class Blocks:
-    def __init__(self, tile: Float[Tensor, "row column"], at_least: int = 1) -> None:
-        """There are `at_least` that many blocks, if the tile has that many columns."""
-        self._members = min(2 ** int(math.log2(max(tile.shape[1] // at_least, 1))), _MOST_MEMBERS)
-        if missing := -tile.shape[1] % (self._members * _LANES):
+    def __init__(self, tile: Float[Tensor, "row column"], columns: Int[Tensor, "block member"]) -> None:
+        self.tile, self._columns, members = tile, columns, columns.shape[1]
+        if missing := -tile.shape[1] % (members * _LANES):
             tile = functional.pad(tile, (0, missing), value=-math.inf)
-        pattern = "row (stretch member lane) -> row stretch member lane"
-        self._values = rearrange(tile, pattern, member=self._members, lane=_LANES)
-        self.peaks = reduce(self._values, "row stretch member lane -> row (stretch lane)", "max")
+        self._values = tile.unflatten(1, (-1, members, _LANES))
+        self.peaks = self._values.amax(2).flatten(1)
 
-    def above(self, floor: Float[Tensor, "row 1"]) -> tuple[Int[Tensor, " n"], Int[Tensor, " n"], Float[Tensor, " n"]]:
-        """The row, column and value of all that exceeds its row's `floor`, row after row."""
-        row, block = (self.peaks > floor).nonzero(as_tuple=True)
-        values, first = self._open(row, block)
-        hit, member = (values > floor[row]).nonzero(as_tuple=True)
-        return row[hit], first[hit].add_(member, alpha=_LANES), values[hit, member]
+    def open(self, row: Int[Tensor, " n"], block: Int[Tensor, " n"]) -> Float[Tensor, "n member"]:
+        return self._values[row, block // _LANES, :, block % _LANES]
 
-    def best_columns(self) -> Int[Tensor, "row 1"]:
-        """Where each row has its maximum."""
-        block = self.peaks.argmax(1)
-        values, first = self._open(torch.arange(len(block), device=block.device), block)
-        return rearrange(first.add_(values.argmax(1), alpha=_LANES), "row -> row 1")
-
-    def _open(self, row: Tensor, block: Tensor) -> tuple[Float[Tensor, "n member"], Int[Tensor, " n"]]:
-        """The values in these blocks, and the first column of each."""
-        stretch, lane = block // _LANES, block % _LANES
-        return self._values[row, stretch, :, lane], lane.add(stretch, alpha=self._members * _LANES)
+    def best(self) -> tuple[Float[Tensor, "row 1"], Int[Tensor, "row member"]]:
+        """Each row's maximum, and some columns of which one has it."""
+        peak, block = self.peaks.max(1, keepdim=True)
+        return peak, self._columns.index_select(0, block[:, 0]).clamp_(max=self.tile.shape[1] - 1)

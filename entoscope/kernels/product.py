@@ -74,9 +74,9 @@ class Matrix:
         self.device = weight.device
         self._weight = weight
 
-    def bind(self, rows: Float[Tensor, "row width"]) -> Product:
-        """A function from a choice of tokens to `rows @ weight[tokens].T`."""
-        return lambda columns: linear(rows, self._weight[columns])
+    def bind(self, rows: Float[Tensor, "row width"], bias: Float[Tensor, " vocab"] | None = None) -> Product:
+        """A function from a choice of tokens to `rows @ weight[tokens].T + bias[tokens]`."""
+        return lambda columns: linear(rows, self._weight[columns], None if bias is None else bias[columns])
 
 
 class TensorCoreMatrix(Matrix):
@@ -92,10 +92,12 @@ class TensorCoreMatrix(Matrix):
         self._unit = float(_unit(torch.linalg.vector_norm(weight, math.inf).float()))
         self._weight = torch.cat([_split(part.float() / self._unit, "hlh") for part in weight.split(8192)])
 
-    def bind(self, rows: Float[Tensor, "row width"]) -> Product:
-        if _splits_exactly(self.device):
-            return self.bind_split(rows)
-        return lambda columns: linear(rows, self._joined(columns))  # torch's settings have changed since it was split
+    def bind(self, rows: Float[Tensor, "row width"], bias: Float[Tensor, " vocab"] | None = None) -> Product:
+        def whole(columns: Columns) -> Tensor:  # if torch's settings have changed since it was split
+            return linear(rows, self._joined(columns))
+
+        product = self.bind_split(rows) if _splits_exactly(self.device) else whole
+        return product if bias is None else lambda columns: product(columns).add_(bias[columns])
 
     def _joined(self, columns: Columns) -> Float[Tensor, "column width"]:
         high, low, _ = rearrange(self._weight[columns], "column (part width) -> part column width", part=3)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.heads import Head, build_head
 from entoscope.kernels.norms import Norm, build_norm
-from entoscope.kernels.product import Columns, Matrix, Product, linear, prepare_matrix
+from entoscope.kernels.product import Matrix, Product, linear, prepare_matrix
 
 MASKED = -1e30  # a bias this low stands for -inf
 _TOKENS_AT_ONCE = 2048
@@ -35,15 +35,9 @@ class Readout(NamedTuple):
         rows = self.norm(vectors) if self.norm else vectors
         rows = self.head(rows) if self.head else rows
         factor = self.scale / (self.cap or 1.0)
-        product = self.matrix.bind(rows if factor == 1.0 else rows * factor)
-
-        def logits(columns: Columns) -> Tensor:
-            tile = product(columns)
-            if self.bias is not None:
-                tile.add_(self.bias[columns], alpha=factor)
-            return tile.tanh_().mul_(self.cap) if self.cap else tile
-
-        return logits
+        bias = self.bias if self.bias is None or factor == 1.0 else self.bias * factor
+        product, cap = self.matrix.bind(rows if factor == 1.0 else rows * factor, bias), self.cap
+        return (lambda columns: product(columns).tanh_().mul_(cap)) if cap else product
 
     def factored(
         self, coefficients: Float[Tensor, "row rank"], basis: Float[Tensor, "rank d_model"]

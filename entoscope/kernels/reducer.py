@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from einops import reduce
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from entoscope.kernels.blocks import Blocks
+from entoscope.kernels.blocks import Blocks, block_columns
 from entoscope.kernels.devices import free_memory, has_float64, sized_for
 from entoscope.kernels.product import Product
 from entoscope.kernels.ranks import MANY_TARGETS, RunningRanks, SortedRanks
@@ -20,6 +20,7 @@ from entoscope.kernels.top_k import RunningTopK
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
 TILES = {"cpu": (512, 4096), "cuda": (32768, 16384)}
 _TILES_ALIVE = 8  # at most, with ranks, entropy and KL, and a margin
+_BLOCKS_PER_RANK = 4  # in a tile: fewer would open much of it, and more would take long to choose among
 _LEAST_SORTED_ROWS = 32  # fewer would be bound by reading the matrix
 
 TARGET_ANSWERS = ("target_logit", "target_probability", "target_log_probability", "target_rank")
@@ -113,30 +114,31 @@ def _blank_results(rows: int, query: Query, device: torch.device) -> dict[str, T
 
 def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tensor) -> dict[str, Tensor]:
     """Each tile gets a softmax of its own. Weighting the tiles by their shares then gives the whole."""
-    top = RunningTopK(len(rows), query.top_k, rows.device)
+    columns = block_columns(spans[0].stop, _BLOCKS_PER_RANK * query.top_k, rows.device)
+    top = RunningTopK(query.top_k, columns)
     ranks: RunningRanks | SortedRanks | None = None
     if query.targets is not None:
         targets = query.targets.clamp(min=0)
         ranks = SortedRanks(spans[-1].stop, targets) if query.sorts else RunningRanks(logits, targets)
-    divergence = query.reference and _RunningDivergence(query.reference)
+    divergence = query.reference and _RunningDivergence(query.reference, columns)
     softmax, needs_logs = _RunningSoftmax(), bool(query.entropy or divergence)
     entropies, masses = [], RunningMass()
     for span in spans:
         tile = logits(span)
         if ranks:
             ranks.update(tile, span.start)
-        weights = softmax.update(tile, top.update(tile, span.start), keep_tile=needs_logs)
+        blocks = Blocks(tile, columns)
+        top.update(blocks, span.start)
+        weights = softmax.update(blocks, keep_tile=needs_logs)
         if query.sets is not None:
             masses.update(query.sets.mass(weights, span), *softmax.latest())
         if query.row_sets is not None:
             masses.update(row_mass(weights, query.row_sets - span.start), *softmax.latest())
-        if needs_logs:
-            softmax.to_log_weights(tile)
         if divergence:
-            divergence.update(tile, span)
+            divergence.update(softmax, span)
         if query.entropy:
-            entropies.append(-weights.mul_(tile).sum(1, keepdim=True))
-        del tile, weights  # before the next tile is made
+            entropies.append(-softmax.expected_log(weights))
+        del tile, blocks, weights  # before the next tile is made
 
     log_share, log_probability = softmax.result()
     logit, token = top.result()
@@ -165,23 +167,25 @@ class _RunningSoftmax:
     def __init__(self) -> None:
         self._peaks: list[Tensor] = []
         self._log_weights: list[Tensor] = []
+        self._below_peak: Any = None
 
-    def update(
-        self, tile: Float[Tensor, "row column"], best: Int[Tensor, "row 1"], *, keep_tile: bool
-    ) -> Float[Tensor, "row column"]:
-        self._peaks.append(tile.gather(1, best))
+    def update(self, blocks: Blocks, *, keep_tile: bool) -> Float[Tensor, "row column"]:
+        """The tile's softmax, in its place unless it is kept for `expected_log`."""
+        tile, (peak, around) = blocks.tile, blocks.best()
+        self._peaks.append(peak)
         weights = torch.empty_like(tile) if keep_tile else tile  # in place, it stays in cache
         torch.softmax(tile, 1, out=weights)
-        self._log_weights.append(weights.gather(1, best).log())
+        self._log_weights.append(weights.gather(1, around).amax(1, keepdim=True).log_())
+        self._below_peak = tile.sub_(peak) if keep_tile else None
         return weights
 
     def latest(self) -> tuple[Float[Tensor, "row 1"], Float[Tensor, "row 1"]]:
         """The latest tile's best logit, and the log of its weight."""
         return self._peaks[-1], self._log_weights[-1]
 
-    def to_log_weights(self, tile: Float[Tensor, "row column"]) -> None:
-        """Turn the latest tile into the log of its softmax, in place."""
-        tile.sub_(self._peaks[-1]).add_(self._log_weights[-1])
+    def expected_log(self, weights: Float[Tensor, "row column"]) -> Float[Tensor, "row 1"]:
+        """The mean log of the latest tile's softmax, under `weights` that add up to 1. It overwrites them."""
+        return weights.mul_(self._below_peak).sum(1, keepdim=True) + self._log_weights[-1]
 
     def result(self) -> tuple[Float[Tensor, "tile row 1"], Callable[[Tensor], Tensor]]:
         """The log of each tile's share of the probability, and a function from logits to log-probabilities."""
@@ -196,19 +200,16 @@ class _RunningSoftmax:
 class _RunningDivergence:
     """KL(reference || lens), from the reference's tile beside each of the lens's."""
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Reference, columns: Int[Tensor, "block member"]) -> None:
         states, self._index = reference.state_of_row.unique(return_inverse=True)
         self._logits = _with_finite_bias(reference.readout).bind(reference.states[states])
-        self._softmax = _RunningSoftmax()
+        self._softmax, self._columns = _RunningSoftmax(), columns
         self._within_tiles: list[Tensor] = []
 
-    def update(self, lens_log_weights: Float[Tensor, "row column"], span: slice) -> None:
-        tile = self._logits(span)
-        weights = self._softmax.update(tile, Blocks(tile).best_columns(), keep_tile=True)
-        self._softmax.to_log_weights(tile)
-        own = tile.mul_(weights).sum(1, keepdim=True)
-        cross = weights.index_select(0, self._index).mul_(lens_log_weights).sum(1, keepdim=True)
-        self._within_tiles.append(own[self._index] - cross)
+    def update(self, lens: _RunningSoftmax, span: slice) -> None:
+        weights = self._softmax.update(Blocks(self._logits(span), self._columns), keep_tile=True)
+        cross = lens.expected_log(weights.index_select(0, self._index))
+        self._within_tiles.append(self._softmax.expected_log(weights)[self._index] - cross)
 
     def result(self, lens_log_share: Float[Tensor, "tile row 1"]) -> Float[Tensor, "row 1"]:
         log_share = self._softmax.result()[0][:, self._index]

@@ -13,45 +13,48 @@ _EMPTY = torch.iinfo(torch.int64).min
 
 
 class RunningTopK:
-    """Searches only those blocks of a tile whose maximum can enter the top k. Feed it tiles from left to right."""
+    """Keeps those blocks of each tile whose maximum may be in the top k, and searches them once, at the end.
 
-    def __init__(self, rows: int, k: int, device: torch.device) -> None:
-        self.k = k
-        self._keys = torch.full((rows, k), _EMPTY, device=device)
+    Feed it tiles from left to right, each in blocks of these `columns`.
+    """
 
-    def update(self, tile: Float[Tensor, "row column"], start: int) -> Int[Tensor, "row 1"]:
-        """Take in the columns from `start` on, and return where in the tile each row has its maximum."""
-        blocks = Blocks(tile, at_least=8 * self.k)
-        if start:
-            row, column, values = blocks.above(_values(self._keys[:, -1:]))
-        else:
-            row, column, values = self._begin(tile, blocks)
-        if len(row):
-            self._merge(row, _pack(values, column + start))
-        return blocks.best_columns()
+    def __init__(self, k: int, columns: Int[Tensor, "block member"]) -> None:
+        self._k, self._columns = k, columns
+        self._kept: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+
+    def update(self, blocks: Blocks, start: int) -> None:
+        if not start:
+            self._begin(blocks.tile)
+        self._peaks = torch.cat([self._peaks, blocks.peaks], 1).topk(self._k, sorted=False).values
+        least = self._peaks.amin(1, keepdim=True)
+        row, block = ((blocks.peaks >= least) & (blocks.peaks > self._to_beat)).nonzero(as_tuple=True)
+        self._kept.append((row, block, blocks.open(row, block), torch.full_like(row, start)))
+        self._to_beat = self._to_beat.maximum(least)  # k earlier columns reach it, and they win a tie
+
+    def _begin(self, tile: Float[Tensor, "row column"]) -> None:
+        """The first k columns are always candidates, so that a row of ties has no others."""
+        self._first = tile[:, : self._k].clone()
+        self._peaks = tile.new_full((len(tile), self._k), -math.inf)
+        self._to_beat = (self._first if tile.shape[1] >= self._k else self._peaks).amin(1, keepdim=True)
 
     def result(self) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
         """Values and columns, best first."""
-        return _values(self._keys), _LOW_BITS - (self._keys & _LOW_BITS)
+        row, block, values, start = map(torch.cat, zip(*self._kept, strict=True))
+        floor = self._to_beat.clamp(min=torch.finfo(values.dtype).min)  # above the padding
+        hit, member = (values >= floor[row]).nonzero(as_tuple=True)
+        column, seen = start[hit] + self._columns[block[hit], member], self._first.shape[1]
+        keys = _pack(values[hit, member], column).masked_fill_(column < seen, _EMPTY)
+        first = _pack(self._first, torch.arange(seen, device=row.device))
+        best = torch.cat([first, _by_row(keys, row[hit], len(first), self._k)], 1).topk(self._k).values
+        return _values(best), _LOW_BITS - (best & _LOW_BITS)
 
-    def _begin(self, tile: Float[Tensor, "row column"], blocks: Blocks) -> tuple[Tensor, Tensor, Tensor]:
-        """Keep the first k columns, so that what only ties with them is passed over. Returns the other candidates."""
-        first = tile[:, : self.k]
-        keys = _pack(first, torch.arange(first.shape[1], device=tile.device))
-        self._keys[:, : first.shape[1]] = keys.sort(descending=True).values
-        floor = _values(self._keys[:, -1:])
-        if blocks.peaks.shape[1] >= self.k:  # nothing below the k-th highest peak can enter
-            least = blocks.peaks.topk(self.k).values[:, -1:]
-            floor = floor.maximum(torch.nextafter(least, torch.full_like(least, -math.inf)))
-        row, column, values = blocks.above(floor)
-        (later,) = (column >= self.k).nonzero(as_tuple=True)
-        return row[later], column[later], values[later]
 
-    def _merge(self, row: Int[Tensor, " found"], keys: Int[Tensor, " found"]) -> None:
-        slot = torch.arange(len(row), device=row.device) - torch.searchsorted(row, row)
-        found = keys.new_full((len(self._keys), int(slot.max()) + 1), _EMPTY)
-        found[row, slot] = keys
-        self._keys = torch.cat([self._keys, found], dim=1).topk(self.k).values
+def _by_row(keys: Int[Tensor, " found"], row: Int[Tensor, " found"], rows: int, least: int) -> Int[Tensor, "row slot"]:
+    row, order = row.sort()
+    slot = torch.arange(len(row), device=row.device) - torch.searchsorted(row, row)
+    table = keys.new_full((rows, max(int(slot.max()) + 1 if len(row) else 0, least)), _EMPTY)
+    table[row, slot] = keys[order]
+    return table
 
 
 def _pack(values: Float[Tensor, "*batch n"], columns: Int[Tensor, " n"]) -> Int[Tensor, "*batch n"]:

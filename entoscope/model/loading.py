@@ -185,6 +185,7 @@ def _adapter_base(source: Checkpoint) -> Checkpoint | None:
 def _read(source: Checkpoint, device: torch.device, shown: str) -> Any:
     from safetensors import safe_open
     from transformers import GenerationConfig
+    from transformers.utils import logging
 
     config, folder = load_config(source.name, source.revision), Path(source.name)
     loader = auto_class(config, shown)
@@ -195,6 +196,9 @@ def _read(source: Checkpoint, device: torch.device, shown: str) -> Any:
     _require_room(shown, outline.num_parameters(), dtype or torch.float32, device)
     options = {"dtype": dtype or "auto", "output_loading_info": True, "ignore_mismatched_sizes": True}
     with _loading(source), contextlib.ExitStack() as stack:
+        if kind_of(config) == "masked":  # whose checkpoints hold heads for other tasks too, which it would list
+            stack.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
         if files := safetensors_files(folder):
             # transformers would map these files, and a later write to one would then change the weights.
             opened = [stack.enter_context(safe_open(file, "pt", backend="pread")) for file in files]

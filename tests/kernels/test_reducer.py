@@ -129,7 +129,8 @@ def test_linear_matches_torch_for_any_strides(device):
 
 
 def test_a_row_of_ties_adds_no_candidates(device, monkeypatch):
-    monkeypatch.setattr(top_k.RunningTopK, "_merge", lambda *_: pytest.fail("every tied token was a candidate"))
+    by_row = top_k._by_row
+    monkeypatch.setattr(top_k, "_by_row", lambda keys, *rest: pytest.fail("ties") if len(keys) else by_row(keys, *rest))
     readout = Readout(prepare_matrix(torch.randn(900, 4, device=device)))
     got = reduce_vocabulary(torch.zeros(2, 4, device=device), readout, Query(3))
     assert got["token"].tolist() == [[0, 1, 2]] * 2
