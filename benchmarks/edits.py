@@ -1,6 +1,7 @@
 """Edits, gradients, generation and the tools around them, each beside plain `transformers` or a floor."""
 
 import functools
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -127,7 +128,7 @@ def tools(setting: Setting, tokens: Tensor, store: Path | None, folder: Path) ->
     yield "`gradients`", lambda: es.gradients(cache, "resid.post").values, "a copy", held.copy
     yield "`place`", lambda: es.place(x.isel(layer=3), "resid.post", layer=5).values, "", None
     yield "`answer_tokens`", lambda: es.answer_tokens(cache), "", None
-    words = [model.own_tokenizer().decode(ids[3:6]) for ids in tokens]
+    words = [re.findall("[a-z]+", model.own_tokenizer().decode(ids))[-1] for ids in tokens]
     yield "`find`", lambda: es.find(cache, words, occurrence=0), "", None
     yield "`word_starts`", lambda: es.word_starts(cache, ["Paris"] * count), "", None
     yield "`token_directions`", lambda: es.token_directions(cache, " Paris"), "", None

@@ -121,21 +121,25 @@ class Recorder:
             chosen = (c for c in self.captures if c.is_gradient == gradients)
             return [tap for c in chosen for tap in self._taps(c, arrays[c.path], batch, first)]
 
+        def keep(seen: Seen, batch: Batch, *, gradients: bool = False) -> None:
+            for tap in taps(batch, gradients=gradients):
+                tap.act(seen[tap.site.name, tap.layer], batch)
+
+        done = [prompt for prompt in self._seen if first <= prompt < stop]
+        for prompt in done:
+            keep(self._seen[prompt], Batch.of([of_prompt(prompt)], [prompt]))
+            advance(int(lengths[prompt]))
         if self._objective:
-            places = [place for c in self.captures if c.is_gradient for place in c.places]
-            every = slice(first, stop)
+            places, every = [place for c in self.captures for place in c.places], slice(first, stop)
             for chosen in batches(model, lengths[every], self._batch_size, most_tokens_for(model) // 2, every):
                 batch = Batch.of([of_prompt(first + i) for i in chosen], first + np.array(chosen))
-                found = self._objective.gradients(model, batch, self.edits, places)
-                for tap in taps(batch, gradients=True):
-                    tap.act(found[tap.site.name, tap.layer], batch)
-
-        for prompt in (prompt for prompt in self._seen if first <= prompt < stop):
-            batch = Batch.of([of_prompt(prompt)], [prompt])
-            for tap in taps(batch):
-                tap.act(self._seen[prompt][tap.site.name, tap.layer], batch)
-            advance(int(lengths[prompt]))
-        left = np.setdiff1d(np.arange(first, stop), list(self._seen))
+                gradients, activations = self._objective.slopes(model, batch, self.edits, places)
+                keep(gradients, batch, gradients=True)
+                if activations and not self._seen:  # so they need no pass of their own
+                    keep(activations, batch)
+                    done += batch.prompts.tolist()
+                    advance(int(lengths[batch.prompts].sum()))
+        left = np.setdiff1d(np.arange(first, stop), done)
         sharing = list(self._sharing(left))
         for group, shared in sharing:
             start = Batch.of([of_prompt(group[0])[:shared]])

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from entoscope.hashing import digest
@@ -15,6 +14,7 @@ from entoscope.interventions.metrics import read_metric
 from entoscope.interventions.runs import Run
 from entoscope.interventions.targets import Target
 from entoscope.model.checks import Place
+from entoscope.model.generation import Seen
 from entoscope.model.interface import Model
 from entoscope.model.taps import Batch
 from entoscope.sites import SITES
@@ -27,26 +27,33 @@ class Objective(NamedTuple):
     description: str
     mark: str
 
-    def gradients(
+    def slopes(
         self, model: Model, batch: Batch, edits: Sequence[Edit], places: Sequence[Place]
-    ) -> dict[Place, Tensor]:
-        """At each token of `batch`. One that the metric's own passes lack comes after it, or is another, and gets 0."""
-        totals: dict[Place, Tensor] = {}
+    ) -> tuple[Seen, Seen | None]:
+        """The gradients at each token of `batch`; and its activations, if the metric's pass is over the same tokens.
+
+        A token that the metric's own passes lack comes after it, or is another, and gets 0.
+        """
+        totals: Seen = {}
         for branch in self.branches:
             own, found = branch.slopes(model, batch.prompts, edits, places)
+            if (
+                len(self.branches) == 1
+                and np.array_equal(own.positions, batch.positions)
+                and own.tokens.equal(batch.tokens)
+            ):
+                return found.gradients, found.activations
             extra = batch.tokens.shape[1] - own.tokens.shape[1]
             same = (functional.pad(own.tokens, (0, extra), value=-1) == batch.tokens).cummin(1).values.to(model.device)
             for place, gradient in found.gradients.items():
                 if SITES[place[0]].is_pattern:
-                    own_keys = SITES[place[0]].keys(model.kind) != "source"
-                    gradient = (
-                        functional.pad(gradient.float(), (0, extra * own_keys, 0, extra)) * same[:, None, :, None]
-                    )
+                    keys = extra * (SITES[place[0]].keys(model.kind) != "source")
+                    gradient = functional.pad(gradient.float(), (0, keys, 0, extra)) * same[:, None, :, None]
                 else:
                     gradient = functional.pad(gradient.float().movedim(1, -1), (0, extra)).movedim(-1, 1)
                     gradient = torch.einsum("bp...,bp->bp...", gradient, same.float())
                 totals[place] = totals[place] + gradient if place in totals else gradient
-        return totals
+        return totals, None
 
 
 def _shown(target: Target) -> str:
