@@ -51,6 +51,12 @@ def attribute(
     what they put into the stream past the heads and MLPs as recorded.
 
     The cache needs every layer of `embed`, `attn.z`, any `cross.z`, and `mlp.out`, or `mlp.post` for neurons.
+
+    Example:
+        >>> cache = es.record("gpt2", "Japan has Tokyo, and France has", ["embed", "attn.z", "mlp.out"])
+        >>> parts = es.attribute(cache, " Paris", versus=" Rome")
+        >>> parts.attention.sel(layer=9).idxmax("head").item(), round(parts.total.item())  # the top head; the sum
+        (8.0, 5)
     """
     if not isinstance(centre, bool | np.bool_):
         raise ValueError(f"centre={centre!r} is not True or False. To measure from another token, give versus=.")

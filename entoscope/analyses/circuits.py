@@ -27,11 +27,16 @@ _MOST_PAIRS = 100_000
 def token_pairs(
     cache: xr.DataTree, circuit: str, *, layer: int, head: int, top_k: int = 20, device: Device = None
 ) -> xr.Dataset:
-    """The largest entries of a head's token-to-token table, exactly, without building it.
+    """The `top_k` largest entries of a head's token-to-token table, exactly, without building it.
 
     For "ov", `W_E W_V W_O W_U`: the row is the token attended to, and the column the token written. For "qk",
     `W_E W_Q W_K^T W_E^T`: the row is the query, and the column the key. Norms, biases, the attention scale and rotary
     positions are left out.
+
+    Example:
+        >>> pairs = es.token_pairs(es.record("gpt2", layer=9), "ov", layer=9, head=8, top_k=1)
+        >>> pairs.row_str_token.item(), pairs.column_str_token.item()  # this head copies
+        ('Italy', 'Italy')
     """
     cache, device = plain(cache), resolve_device(device)
     sides, coords = _sides(cache, circuit, layer, head)
@@ -52,6 +57,11 @@ def singular_vectors(cache: xr.DataTree, circuit: str, *, layer: int, head: int)
     """The main directions of a head's "ov" or "qk" matrix, over `(side, component, d_model)`, ready for `readout`.
 
     The matrix is the sum over components of `singular_value * outer(input, output)`. The query is the input of "qk".
+
+    Example:
+        >>> cache = es.record("gpt2", layer=9)
+        >>> dict(es.singular_vectors(cache, "ov", layer=9, head=8).sizes)
+        {'side': 2, 'component': 64, 'd_model': 768}
     """
     sides, coords = _sides(plain(cache), circuit, layer, head)
     left, right = (rearrange(to_tensor(side), "neuron d_model -> d_model neuron") for side in sides)

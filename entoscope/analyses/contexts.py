@@ -23,11 +23,17 @@ _RESULT_NAMES = ("top", "offset", "value", "str_token", "context_value")
 def top_contexts(
     x: xr.DataArray, cache: xr.DataTree, *, top_k: int = 20, before: int = 16, after: int = 4
 ) -> xr.Dataset:
-    """The largest values of `x` over prompts and positions, for each of its other labels, in one streaming pass.
+    """The `top_k` largest values of `x` over prompts and positions, for each of its other labels, in one pass.
 
     `x` is padded or packed, and in memory, in a store or over dask. Padding and NaN are ignored. Returns `value`,
     `prompt` and `position` over `top`; and `str_token` and `context_value` over `(top, offset)`, which runs from
     `-before` to `after` and holds "" and NaN outside the prompt.
+
+    Example:
+        >>> cache = es.record("gpt2", ["The kettle is on.", "It rained in Paris."], "mlp.post", layer=5)
+        >>> neuron = es.activations(cache, "mlp.post", layer=5, neuron=7)
+        >>> es.top_contexts(neuron, cache, top_k=1, before=1, after=0).str_token.values.tolist()
+        [[' in', ' Paris']]
     """
     cache = plain(cache)
     top_k, tokens = require_count("top_k", top_k), Tokens.of(cache)

@@ -9,6 +9,12 @@ def prediction_depth(result: xr.Dataset | xr.DataArray) -> xr.DataArray:
 
     `result` is that of a lens with `measures="top1"`, or its `top1`. The depth is NaN on padding, where the last layer
     disagrees, and where a layer that was not read could change it.
+
+    Example:
+        >>> cache = es.record("gpt2", "Japan has Tokyo, and France has")
+        >>> result = es.logit_lens(es.activations(cache, "resid.post", position=-1), cache, measures="top1")
+        >>> es.prediction_depth(result).item()
+        8.0
     """
     top1 = result.get("top1") if isinstance(result, xr.Dataset) else result
     if not isinstance(top1, xr.DataArray):

@@ -27,6 +27,12 @@ def token_directions(
 
     It is taken through the final norm, with the norm's scale held fixed. With `translators` it goes on through their
     linear parts, over `(target, layer, d_model)`, and is for `resid.post` of each layer that they cover, and the last.
+
+    Example:
+        >>> direction = es.token_directions(es.record("gpt2", "Hi", layer=0), [" Paris"]).sel(target=" Paris")
+        >>> push = es.place(100 * direction, "resid.post", layer=8)
+        >>> es.generate("gpt2", "I spent last summer in", max_tokens=1, add=push).text.item()
+        ' Paris'
     """
     cache = plain(cache)
     ids, texts = token_list(tokens, cache, "tokens")

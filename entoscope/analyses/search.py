@@ -19,7 +19,12 @@ def search(
 ) -> xr.Dataset:
     """The `layer`, `[expert or head]`, `neuron` and `score` of the vectors with the largest product with `token`'s.
 
-    `w` is the result of `weights`. `projection="embedding"` suits the sites that read.
+    `w` is the result of `weights`, and `top_k` how many to keep. `projection="embedding"` suits the sites that read.
+
+    Example:
+        >>> cache = es.record("gpt2", sites="mlp.post", layer=9)
+        >>> es.search(es.weights(cache, "mlp.post"), cache, " Monday", top_k=2)["neuron"].values.tolist()
+        [286, 732]
     """
     cache = plain(cache)
     w, _ = checked_weights(w, cache)

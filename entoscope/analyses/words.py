@@ -34,6 +34,11 @@ def find(
         texts: One text, or one for each prompt. An answer or generated text is searched if the prompt lacks it.
         token: The text's "first" or "last" token; or "all", for a boolean array over `(prompt, position)`.
         occurrence: Which, if it occurs more than once: 0 is the first and -1 the last. One, or one for each prompt.
+
+    Example:
+        >>> tokens = es.tokenize("gpt2", ["The Eiffel Tower is in", "Mount Fuji is in"])
+        >>> es.find(tokens, ["Eiffel Tower", "Mount Fuji"]).values.tolist()
+        [5, 2]
     """
     if not isinstance(token, str) or token not in ("first", "last", "all"):
         raise ValueError(f"{argument('token', token)} is unknown. Use 'first', 'last' or 'all'.")
@@ -114,6 +119,11 @@ def word_starts(cache: xr.DataTree, words: Any) -> xr.DataArray:
 
     `words` is one word, or for each prompt a word or a list of them. A first token that holds no whole character of
     the word, such as a lone space, is left out. Use the result in `token_sets`, or as `patch`'s `target` or `versus`.
+
+    Example:
+        >>> cache = es.record("gpt2", "France has", layer=0)
+        >>> es.vocabulary(cache)[es.word_starts(cache, "Paris")].values.tolist()
+        [[' Paris', 'Paris']]
     """
     cache = plain(cache)
     vocabulary, prompts = layout.vocabulary_of(cache), np.arange(len(Tokens.of(cache).lengths))

@@ -59,6 +59,13 @@ def cache_from_arrays(
         logits: The model's own, over `([prompt], position, vocab)`. Reading `final_state` must then give them.
         n_layers: The model's depth; by default one more than the last layer given.
         attention_scale: The factor on q·k; by default one over the root of the head's width.
+
+    Example:
+        >>> import numpy as np, xarray as xr
+        >>> states = xr.DataArray([[[0.0, 2.0], [3.0, 1.0]]], dims=("layer", "position", "neuron"))
+        >>> cache = es.cache_from_arrays({"resid.post": states}, unembedding=np.eye(2), labels=["yes", "no"])
+        >>> es.logit_lens(es.activations(cache, "resid.post"), cache, top_k=1).str_token.values.ravel().tolist()
+        ['no', 'yes']
     """
     arrays, settings = _readout(unembedding, unembedding_bias, norm, embedding)
     settings["logit_scale"] = _positive("logit_scale", logit_scale)

@@ -14,7 +14,14 @@ Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 
 def at_position(array: Labelled, position: Position) -> Labelled:
-    """Select `position` from activations or a lens's result, by the rules of `activations`."""
+    """Select `position` from activations or a lens's result, by the rules of `activations`.
+
+    Example:
+        >>> cache = es.record("gpt2", ["Hello world", "Hi"], layer=11)
+        >>> result = es.logit_lens(es.activations(cache, "resid.post"), cache)
+        >>> dict(es.at_position(result, -1).token.sizes)  # each prompt's own last token
+        {'prompt': 2, 'layer': 1, 'top': 5}
+    """
     if position is None:
         return array
     if "position" not in array.dims:

@@ -42,6 +42,11 @@ def activations(
 
     A dict of positions gives a `mark` dimension with its keys as labels. `packed=True` gives one `row` dimension in
     place of `prompt` and `position`, with no padding.
+
+    Example:
+        >>> cache = es.record("gpt2", ["Hello world", "Hi"], "attn.z")
+        >>> dict(es.activations(cache, "attn.z", layer=9, position=-1).sizes)
+        {'prompt': 2, 'head': 12, 'neuron': 64}
     """
     units = {"layer": layer, "expert": expert, "head": head, "neuron": neuron}
     return _selected(cache, "activations", site, prompt, position, units, packed, per_query_head)
@@ -59,7 +64,15 @@ def gradients(
     expert: Selector = None,
     packed: bool = False,
 ) -> xr.DataArray:
-    """The gradient of each prompt's own metric at `site`, from `record(gradients_of=)`, labelled as activations are."""
+    """The gradient of each prompt's own metric at `site`, from `record(gradients_of=)`, labelled as activations are.
+
+    The other arguments select as in `activations`.
+
+    Example:
+        >>> cache = es.record("gpt2", "France has", "attn.z", layer=11, gradients_of={"target": " Paris"})
+        >>> dict(es.gradients(cache, "attn.z", layer=11, position=-1).sizes)
+        {'prompt': 1, 'head': 12, 'neuron': 64}
+    """
     units = {"layer": layer, "expert": expert, "head": head, "neuron": neuron}
     return _selected(cache, "gradients", site, prompt, position, units, packed, False)
 
@@ -122,7 +135,12 @@ def weights(
     """The vectors that `site` reads or writes with, over `(layer, [expert or head], neuron, d_model)`.
 
     In a mixture of experts, the routed ones are numbered as in `mlp.router`. `expert="shared"` gives the one that
-    every token goes through, which has a width of its own.
+    every token goes through, which has a width of its own. The other arguments select as in `activations`.
+
+    Example:
+        >>> cache = es.record("gpt2", sites="attn.z", layer=9)
+        >>> dict(es.weights(cache, "attn.z", layer=9).sizes)
+        {'head': 12, 'neuron': 64, 'd_model': 768}
     """
     source, row = plain(cache), find_site(site)
     require_readable(row, "parameter_lens")
@@ -135,13 +153,29 @@ def weights(
 
 
 def next_tokens(cache: xr.DataTree, *, packed: bool = False) -> xr.DataArray:
-    """The token that really came next, over `(prompt, position)`; -1 at each prompt's end. Use it as `targets=`."""
+    """The token that really came next, over `(prompt, position)`; -1 at each prompt's end. Use it as `targets=`.
+
+    `packed` is as in `activations`.
+
+    Example:
+        >>> cache = es.record("gpt2", "Hello world", layer=0)
+        >>> es.next_tokens(cache).values.tolist()  # after the BOS token, "Hello" and " world"
+        [[15496, 995, -1]]
+    """
     source = plain(cache)
     return _following(source, Tokens.of(source), None, packed).rename("next_token")
 
 
 def answer_tokens(cache: xr.DataTree, *, packed: bool = False) -> xr.DataArray:
-    """`next_tokens` where the next token is part of the answer that was recorded, and -1 elsewhere."""
+    """`next_tokens` where the next token is part of the answer that was recorded, and -1 elsewhere.
+
+    `packed` is as in `activations`.
+
+    Example:
+        >>> cache = es.record("gpt2", "France has", answers=" Paris", layer=0)
+        >>> es.answer_tokens(cache).values.tolist()  # " has" is followed by " Paris"
+        [[-1, -1, 6342, -1]]
+    """
     source = plain(cache)
     tokens = Tokens.of(source)
     if tokens.answer is None and tokens.kind != "masked":  # which has a reason of its own

@@ -16,7 +16,15 @@ Tidy = BeforeValidator(tidy)
 
 @dataclass(frozen=True, config=STRICT)
 class LensMethodConfig:
-    """Which lens, with its default settings."""
+    """Which lens, with its default settings.
+
+    `type` is "logit_lens", "tuned_lens" or "parameter_lens".
+
+    Example:
+        >>> source = es.ModelLocatorConfig("mlp.post", ["layer", "neuron"])
+        >>> es.LensConfig(method=es.LensMethodConfig("parameter_lens"), source=source).method
+        ParameterLensConfig(type='parameter_lens', projection='unembedding', scale=1.0)
+    """
 
     type: Annotated[Literal["logit_lens", "tuned_lens", "parameter_lens"], Tidy] = "logit_lens"
 
@@ -31,7 +39,13 @@ def _translators(value: Any) -> str | Path | None:
 
 @dataclass(frozen=True, config=STRICT)
 class TunedLensConfig(LensMethodConfig):
-    """`translators` is a folder or a hub id. By default they are looked up by the tokenizer's or model's name."""
+    """`translators` is a folder or a hub id. By default they are looked up by the tokenizer's or model's name.
+
+    Example:
+        >>> source = es.ModelLocatorConfig("resid.post", ["layer", "position"])
+        >>> es.LensConfig(method=es.TunedLensConfig(translators="my-translators"), source=source).method
+        TunedLensConfig(type='tuned_lens', translators='my-translators')
+    """
 
     type: Annotated[Literal["tuned_lens"], Tidy] = "tuned_lens"
     translators: Annotated[Any, PlainValidator(_translators)] = None
@@ -39,7 +53,14 @@ class TunedLensConfig(LensMethodConfig):
 
 @dataclass(frozen=True, config=STRICT)
 class ParameterLensConfig(LensMethodConfig):
-    """Each weight vector is multiplied by `scale`, then by the matrix that `projection` names."""
+    """Each weight vector is multiplied by `scale`, then by the matrix that `projection` names.
+
+    Example:
+        >>> source = es.ModelLocatorConfig("mlp.post", ["layer", "neuron"], filter={"layer": 9, "neuron": 732})
+        >>> run = es.LensInput(es.LensConfig(method=es.ParameterLensConfig(), source=source))
+        >>> es.Lens("gpt2").apply(run, return_collector=True, verbose=False).result["str_token_0"].item()
+        ' Friday'
+    """
 
     type: Annotated[Literal["parameter_lens"], Tidy] = "parameter_lens"
     projection: Annotated[Literal["unembedding", "embedding"], Tidy] = "unembedding"
@@ -61,7 +82,16 @@ def _method(value: Any) -> LensMethodConfig:
 
 @dataclass(frozen=True, config=STRICT, kw_only=True)
 class LensConfig:
-    """A lens, where it reads, and how many tokens each row keeps."""
+    """A lens, where it reads, and how many tokens (`top_k`) each row keeps.
+
+    `method` is a `LensMethodConfig` or its type's name, and `source` a `ModelLocatorConfig`.
+
+    Example:
+        >>> source = es.ModelLocatorConfig("attn.z", ["layer", "head", "position"])
+        >>> config = es.LensConfig(method="logit_lens", top_k=5, source=source)
+        >>> config.method, config.axes
+        (LensMethodConfig(type='logit_lens'), ['layer', 'head', 'neuron', 'position'])
+    """
 
     method: Annotated[SerializeAsAny[LensMethodConfig], BeforeValidator(_method)]
     top_k: Annotated[int, Field(ge=1), BeforeValidator(whole_number)] = 1
@@ -122,7 +152,16 @@ Prompt = Annotated[Any, PlainValidator(_prompt)]
 
 @dataclass(frozen=True, config=STRICT)
 class LensInput:
-    """A config with its prompt, which is None exactly when the lens reads weights."""
+    """A config with its prompt, which is None exactly when the lens reads weights.
+
+    `prompt` is one string, list of token ids or chat. `prepend_bos` is as in `record`.
+
+    Example:
+        >>> source = es.ModelLocatorConfig("resid.post", ["layer", "position"])
+        >>> run = es.LensInput(es.LensConfig(method="logit_lens", source=source), "Hello world", prepend_bos=False)
+        >>> len(es.Lens("gpt2").plan(run).index)  # 12 layers by 2 tokens
+        24
+    """
 
     config: LensConfig
     prompt: Prompt = None

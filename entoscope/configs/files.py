@@ -30,7 +30,15 @@ class Entry(NamedTuple):
 
 
 def load_configs(path: str | Path) -> dict[str, LensInput]:
-    """The runs in a config file, by name."""
+    """The runs in a config file, by name.
+
+    Example:
+        >>> from pathlib import Path
+        >>> source = "{activation: resid.post, location: [layer, position]}"
+        >>> _ = Path("runs.yaml").write_text("greeting: {prompt: Hello, method: logit_lens, source: " + source + "}")
+        >>> es.load_configs("runs.yaml")["greeting"].prompt
+        'Hello'
+    """
     return {name: entry.input for name, entry in read_entries(Path(path)).items()}
 
 

@@ -30,7 +30,16 @@ class Plan:
 
 
 class Lens:
-    """Runs configs on a model, in any form that `record` takes, or on a cache."""
+    """Runs configs on a model, in any form that `record` takes, or on a cache.
+
+    `tokenizer` and `device` are as in `record`.
+
+    Example:
+        >>> source = es.ModelLocatorConfig("resid.post", ["layer"], filter={"layer": [9, 11], "position": -1})
+        >>> run = es.LensInput(es.LensConfig(method="logit_lens", source=source), "Japan has Tokyo, and France has")
+        >>> es.Lens("gpt2").apply(run, return_collector=True, verbose=False).result["str_token_0"].tolist()
+        [' Paris', ' Paris']
+    """
 
     def __init__(self, model: Any, *, tokenizer: Any = None, device: Device = None) -> None:
         self.model, self._tokenizer, self._device = model, tokenizer, device

@@ -32,7 +32,14 @@ def _term(value: Any) -> Term:
 
 @dataclass(frozen=True, config=STRICT)
 class Filter:
-    """Keeps the rows that match any of its terms. All the keys of a term must match."""
+    """Keeps the rows that match any of its terms. All the keys of a term must match.
+
+    Example:
+        >>> last = es.Filter([{"layer": {"range": [9, 11]}, "position": -1, "not": {"layer": 10}}])
+        >>> config = es.LensConfig(method="logit_lens", source=es.ModelLocatorConfig("resid.post", ["layer"], last))
+        >>> es.Lens("gpt2").plan(es.LensInput(config, "Hello")).index["layer"].tolist()
+        [9, 11]
+    """
 
     terms: Annotated[list[Annotated[Any, PlainValidator(_term)]], BeforeValidator(listed), Field(min_length=1)]
 
@@ -64,6 +71,12 @@ class ModelLocatorConfig:
         filter: Which rows to keep. It may also pin a layer or position that is not in `location`.
         group: Heads or neurons to sum in every row, such as `{"head": [6, 9]}`.
         coordinates: The rows themselves, in place of `filter` and `group`. A list in one is summed.
+
+    Example:
+        >>> source = es.ModelLocatorConfig("attn.z", ["head"], filter={"layer": 9, "position": -1})
+        >>> run = es.LensInput(es.LensConfig(method="logit_lens", source=source), "Hello")
+        >>> es.Lens("gpt2").plan(run).index["head"].tolist()
+        [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]
     """
 
     activation: Annotated[ModelLayerLocation, BeforeValidator(tidy)]

@@ -48,6 +48,13 @@ def evaluate_lenses(
     token, in nats, and `top1`, how often the lens's best token is the model's. `texts` is as in `fit_translators`.
     A masked model is measured at masks, and its `cross_entropy` is on the tokens that they hide. An encoder-decoder is
     measured on answers that it samples. Both are the same in every call.
+
+    Windows get no BOS unless `prepend_bos` is set. The other arguments are `fit_translators`'s.
+
+    Example:
+        >>> scores = es.evaluate_lenses("gpt2", "The kettle is on the stove, and the tea is in the pot.")
+        >>> scores.kl.dims, scores.kl.sel(lens="logit").idxmin().item()  # the last state is nearest the output
+        (('lens', 'state'), 11.0)
     """
     translators = {} if translators is None else translators
     if not isinstance(translators, Mapping) or isinstance(translators, xr.Dataset) or "logit" in translators:

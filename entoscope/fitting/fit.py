@@ -72,6 +72,12 @@ def fit_translators(
     Returns:
         `weight` and `bias`. A tuned lens has the held-out `kl`, `cross_entropy` and `top1` of it and the logit lens,
         as `evaluate_lenses` measures them.
+
+    Example:
+        >>> import transformers as hf
+        >>> model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2)).eval()
+        >>> dict(es.fit_translators(model, max_tokens=1024).weight.sizes)  # on text that the model samples
+        {'state': 2, 'd_out': 8, 'd_model': 8}
     """
     if method not in ("tuned", "jacobian"):
         raise ValueError(f"{argument('method', method)} is not known. Give 'tuned' or 'jacobian'.")

@@ -57,6 +57,10 @@ def generate(
     Returns the continuation's `text` over `prompt` and `over`; and `token` and `str_token` with a further `step`, which
     hold -1 and "" after an end token or a full context. At a `temperature` of 0 it takes the best token. Above it,
     each prompt has its own random numbers, the same in all its cells. The other arguments are `patch`'s.
+
+    Example:
+        >>> es.generate("gpt2", "One, two, three,", max_tokens=3).text.item()
+        ' four, five'
     """
     max_tokens, seed = require_count("max_tokens", max_tokens), require_count("seed", seed, 0)
     if isinstance(temperature, bool) or not isinstance(temperature, Real) or not 0 <= float(temperature) < math.inf:

@@ -74,6 +74,12 @@ def patch(
         method: "exact"; or "gradient", a first-order estimate of every cell from one forward and one backward pass.
 
     The other arguments are `record`'s.
+
+    Example:
+        >>> ablation = es.place(0, "attn.z", layer=9)
+        >>> result = es.patch("gpt2", "Japan has Tokyo, and France has", replace=ablation, over="head", target=" Paris")
+        >>> result.effect.idxmin("head").item()  # the head that " Paris" needs most
+        8.0
     """
     if method not in ("exact", "gradient"):
         raise ValueError(f"{argument('method', method)} is unknown. Use 'exact' or 'gradient'.")

@@ -45,9 +45,12 @@ def place(
     The arguments override the value's own labels. An axis that is not given, and is not a dimension of the value,
     means all of it; but the activations of a head, a neuron or an expert keep their own layer and number. A negative
     position counts from the end of each prompt as it was given, and a DataArray over `prompt` gives each its own.
+    `key_position` is the token attended to, in a pattern.
 
-    >>> place(0, "attn.z", layer=9, head=9)["position"].item()
-    'all'
+    Example:
+        >>> ablation = es.place(0, "attn.z", layer=9, head=8)
+        >>> ablation["layer"].item(), ablation["head"].item(), ablation["position"].item()
+        (9, 8, 'all')
     """
     row = find_site(site)
     given = {"layer": layer, "position": position, "head": head, "neuron": neuron, "key_position": key_position}

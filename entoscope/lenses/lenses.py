@@ -54,6 +54,12 @@ def logit_lens(
         trust_labels: Read heads or neurons through the weights that their labels name, even if their values are
             not the recorded ones.
         device: Where to compute; by default CUDA if there is one.
+
+    Example:
+        >>> cache = es.record("gpt2", "Japan has Tokyo, and France has")
+        >>> result = es.logit_lens(es.activations(cache, "resid.post", layer=[0, 7, 8, 9], position=-1), cache)
+        >>> result.str_token.sel(prompt=0, top=0).values.tolist()
+        [' been', ' Lincoln', ' Paris', ' Paris']
     """
     cache = plain(cache)
     site = site_of(x, cache)
@@ -86,6 +92,13 @@ def tuned_lens(
 
     A residual state goes through its whole translator, and a component of one through the linear part alone. The
     other arguments are `logit_lens`'s.
+
+    Example:
+        >>> import transformers as hf
+        >>> model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2)).eval()
+        >>> cache, lens = es.record(model, [1, 2, 3]), es.fit_translators(model, max_tokens=1024)
+        >>> dict(es.tuned_lens(es.activations(cache, "resid.post"), cache, lens).token.sizes)
+        {'prompt': 1, 'layer': 2, 'position': 3, 'top': 5}
     """
     cache = plain(cache)
     site = site_of(x, cache, tuned=True)
@@ -117,6 +130,12 @@ def parameter_lens(
 
     `projection` is "unembedding" or "embedding". `scale` multiplies each vector first, so -1 shows the tokens that it
     writes against. Each neuron is a row unless `sum_over` names it. The other arguments are `logit_lens`'s.
+
+    Example:
+        >>> cache = es.record("gpt2", sites="mlp.post", layer=9)
+        >>> result = es.parameter_lens(es.weights(cache, "mlp.post", layer=9, neuron=732), cache, top_k=3)
+        >>> result.str_token.values.tolist()  # what this neuron writes
+        [' Friday', ' Thursday', ' Saturday']
     """
     cache = plain(cache)
     w, summing = checked_weights(w, cache, sum_over, groups)

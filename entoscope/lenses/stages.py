@@ -35,6 +35,11 @@ def to_residual(
     """What activations put into the residual stream, over `(..., d_model)`, without any output bias.
 
     The arguments are `logit_lens`'s.
+
+    Example:
+        >>> cache = es.record("gpt2", "Hello world", "attn.z", layer=9)
+        >>> dict(es.to_residual(es.activations(cache, "attn.z", layer=9, position=-1), cache).sizes)
+        {'prompt': 1, 'head': 12, 'd_model': 768}
     """
     cache = plain(cache)
     site = site_of(x, cache)
@@ -49,7 +54,17 @@ def to_residual(
 def translate(
     vectors: xr.DataArray, cache: xr.DataTree, translators: Translators = None, *, device: Device = None
 ) -> xr.DataArray:
-    """Move the result of `to_residual` into the last layer's basis, by the tuned lens's rules for its site."""
+    """Move the result of `to_residual` into the last layer's basis, by the tuned lens's rules for its site.
+
+    `translators` and `device` are as in `tuned_lens`.
+
+    Example:
+        >>> import transformers as hf
+        >>> model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2)).eval()
+        >>> cache, lens = es.record(model, [1, 2, 3]), es.fit_translators(model, max_tokens=1024)
+        >>> es.translate(es.to_residual(es.activations(cache, "resid.post"), cache), cache, lens).dims
+        ('prompt', 'layer', 'position', 'd_model')
+    """
     cache = plain(cache)
     site = site_of(vectors, cache, tuned=True)
     require_readable(site, "tuned_lens")
@@ -78,6 +93,12 @@ def readout(
 
     `norm=False` is the bare product with the unembedding (no norm, bias, scale or cap), the right way to read a
     difference of states. `projection="embedding"` takes the embedding instead.
+
+    Example:
+        >>> cache = es.record("gpt2", "Japan has Tokyo, and France has", layer=9)
+        >>> vectors = es.to_residual(es.activations(cache, "resid.post", layer=9, position=-1), cache)
+        >>> es.readout(vectors, cache, top_k=1).str_token.item()
+        ' Paris'
     """
     cache = plain(cache)
     route = _route(cache, norm, projection)
@@ -96,7 +117,16 @@ def unembed(
     tokens: Token | Sequence[Token] | None = None,
     device: Device = None,
 ) -> xr.DataArray:
-    """The logits of `readout`, over `(..., vocab)`, as a dask array. With `tokens`, only theirs are computed."""
+    """The logits of `readout`, over `(..., vocab)`, as a dask array. With `tokens`, only theirs are computed.
+
+    The other arguments are `readout`'s.
+
+    Example:
+        >>> cache = es.record("gpt2", "Japan has Tokyo, and France has", layer=11)
+        >>> vectors = es.to_residual(es.activations(cache, "resid.post", prompt=0, layer=11, position=-1), cache)
+        >>> es.unembed(vectors, cache).argmax("vocab").values.item()  # the id of " Paris"
+        6342
+    """
     cache = plain(cache)
     route = _route(cache, norm, projection)
     ids = np.arange(vocab_size(cache)) if tokens is None else token_list(tokens, cache, "tokens")[0]

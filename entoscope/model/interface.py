@@ -44,7 +44,13 @@ class Findings:
 
 
 class Model(HasTokenizer):
-    """A language model that is ready to run. `load` gives one, and it goes wherever a model does."""
+    """A language model that is ready to run. `load` gives one, and it goes wherever a model does.
+
+    Example:
+        >>> model = es.load("gpt2")
+        >>> model.name, model.kind, model.n_layers, model.d_model
+        ('gpt2', 'decoder', 12, 768)
+    """
 
     def __init__(self, runner: Runner, findings: Findings, own_logits: OwnLogits | None = None) -> None:
         self._runner, self._found, self._own_logits = runner, findings, own_logits

@@ -58,6 +58,11 @@ def load(
         dtype: "float32", "bfloat16", "float16", "float64", or "auto" for the checkpoint's own.
         device: By default CUDA if there is one.
         tokenizer: A name, a folder or an object, in place of the model's own.
+
+    Example:
+        >>> model = es.load("gpt2")
+        >>> es.generate(model, "One, two, three,", max_tokens=1).text.item()
+        ' four'
     """
     if not isinstance(name_or_folder, str | os.PathLike):
         raise ValueError(

@@ -27,7 +27,11 @@ def tokenize(
     Returns `token`, `str_token`, `attention_mask`, `special`, and the character offsets `start` and `end`, over
     `(prompt, position)`. EOS stands in where there is no pad token. Special tokens are added as `record` adds them,
     or not at all with `prepend_bos=False`. The position labels are `record`'s too: 0, 1, ... when padded on the right,
-    and ..., -2, -1 when padded on the left.
+    and ..., -2, -1 when padded on the left, as `padding_side` says. `append_eos` ends each text with an EOS token.
+
+    Example:
+        >>> es.tokenize("gpt2", "The Eiffel Tower").str_token.values.tolist()
+        [['<|endoftext|>', 'The', ' E', 'iff', 'el', ' Tower']]
     """
     encoder = encoder_of(tokenizer)
     known = encoder if isinstance(encoder, CacheEncoder) else tokenizer

@@ -14,7 +14,14 @@ if TYPE_CHECKING:
 
 
 def plot_attention(pattern: xr.DataArray) -> "Figure":
-    """One head's pattern for one prompt, or a `causal_mask`: a row for each query, a column for each key."""
+    """One head's pattern for one prompt, or a `causal_mask`: a row for each query, a column for each key.
+
+    Example:
+        >>> cache = es.record("gpt2", "Hello world", "attn.pattern", layer=4)
+        >>> figure = es.plot_attention(es.activations(cache, "attn.pattern", layer=4, head=11))
+        >>> figure.layout.title.text
+        'Attention: layer 4, head 11'
+    """
     if not isinstance(pattern, xr.DataArray) or "key_position" not in pattern.dims:
         raise ValueError("plot_attention takes an array over key_position. Pass activations(cache, 'attn.pattern').")
     if pattern.sizes.get("prompt", 1) > 1:

@@ -22,6 +22,12 @@ def plot_attribution(result: xr.Dataset, *, value: str = "attention") -> "Figure
     `value="attention"` is a grid of heads by layer, as is an encoder-decoder's `"cross"`. `"mlp"` is a bar for each
     layer or, where the result has neurons, for the 30 that add or take away most. The subtitle gives each part's sum.
     Models and marks are not averaged: each is drawn, with its total.
+
+    Example:
+        >>> cache = es.record("gpt2", "Japan has Tokyo, and France has", ["embed", "attn.z", "mlp.out"])
+        >>> figure = es.plot_attribution(es.attribute(cache, " Paris", versus=" Rome"))
+        >>> figure.data[0].type, figure.data[0].z.shape  # a cell for each layer and head
+        ('heatmap', (12, 12))
     """
     if not isinstance(result, xr.Dataset) or "total" not in result:
         raise ValueError(f"This {type(result).__name__} is not an attribution. Pass the result of attribute.")

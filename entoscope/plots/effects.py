@@ -31,6 +31,12 @@ def plot_effects(result: xr.Dataset | xr.DataArray, x: Dims = None, y: Dims = No
 
     `x` and `y` each name one or more dimensions; those left over share the rows. Prompts are averaged, unless one of
     them names `prompt`.
+
+    Example:
+        >>> ablation = es.place(0, "attn.z", layer=[10, 11])
+        >>> result = es.patch("gpt2", "France has", replace=ablation, over=["layer", "head"], target=" Paris")
+        >>> es.plot_effects(result).layout.title.text
+        'Effect on the log probability: ␣Paris'
     """
     effects = lay_out(result, x, y)
     grid, z, quantity, title, subtitle = effects

@@ -19,7 +19,15 @@ _TITLES = {
 
 
 def plot_evaluation(scores: xr.Dataset | xr.DataArray, *, value: str = "kl") -> "Figure":
-    """A line for each lens in the result of `evaluate_lenses` or `fit_translators`."""
+    """A line for each lens in the result of `evaluate_lenses` or `fit_translators`.
+
+    `value` is "kl", "cross_entropy" or "top1".
+
+    Example:
+        >>> figure = es.plot_evaluation(es.evaluate_lenses("gpt2", "The kettle is on the stove."))
+        >>> [(line.name, len(line.x)) for line in figure.data]  # a point for each state
+        [('logit', 12)]
+    """
     if isinstance(scores, xr.DataArray) and scores.name in _TITLES:
         scores, value = scores.to_dataset(), str(scores.name)
     if value not in _TITLES or not isinstance(scores, xr.Dataset) or value not in scores:

@@ -22,6 +22,13 @@ def plot_experts(router: xr.DataArray, *, x: Dims = None, y: Dims = None) -> "Fi
     """A grid of the experts that each token took in each layer, heaviest first, with their weights in the hover.
 
     `router` is `activations(cache, "mlp.router")`. `x` and `y` are as in `plot_lens`.
+
+    Example:
+        >>> import transformers as hf
+        >>> config = hf.MixtralConfig(hidden_size=64, intermediate_size=8, num_hidden_layers=2, vocab_size=32)
+        >>> cache = es.record(hf.MixtralForCausalLM(config).eval(), [1, 2, 3], "mlp.router")
+        >>> es.plot_experts(es.activations(cache, "mlp.router")).layout.title.subtitle.text
+        'Heaviest first, among experts 0 to 7. Each layer has its own.'
     """
     if not isinstance(router, xr.DataArray) or not router.sizes.get("expert") or router.dtype.kind not in "fiu":
         raise ValueError(

@@ -25,6 +25,12 @@ def plot_lens(
 
     `value` is the variable that colours the cells: `probability` (on a fixed scale of 0 to 1), `logit`, `entropy`,
     `kl`, `target_rank` or any other. `x` and `y` each name one or more dimensions; those left over share the rows.
+
+    Example:
+        >>> cache = es.record("gpt2", "Japan has Tokyo, and France has", layer=[8, 9], position=-1)
+        >>> figure = es.plot_lens(es.logit_lens(es.activations(cache, "resid.post"), cache))
+        >>> figure.data[0].text.tolist()  # the cells' labels
+        [['␣Paris'], ['␣Paris']]
     """
     return style.figure(lens_specs(result, [top], "target_rank" if value == "rank" else value, x, y)[0])
 

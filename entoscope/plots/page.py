@@ -27,7 +27,14 @@ def policy(scripts: str = "") -> str:
 
 
 def save_html(figures: "Figure | Sequence[Figure]", path: str | os.PathLike[str]) -> None:
-    """Write figures to one page that needs no network. A large grid shows its labels once zoomed in far enough."""
+    """Write figures to one page that needs no network. A large grid shows its labels once zoomed in far enough.
+
+    Example:
+        >>> from pathlib import Path
+        >>> es.save_html([es.plot_tokens("gpt2", text) for text in ("Hello world", "Bonjour")], "tokens.html")
+        >>> Path("tokens.html").read_bytes()[:15]
+        b'<!DOCTYPE html>'
+    """
     figures = figures if isinstance(figures, list | tuple) else [figures]
     if not figures or not all(hasattr(figure, "to_plotly_json") for figure in figures):
         raise ValueError("save_html takes a figure or a list of figures. Make one with plot_lens or its kin.")

@@ -26,6 +26,12 @@ def save_figure(
     """Write a figure as .png, .svg, .pdf or .html, with no network. The pictures need kaleido and Chrome or Chromium.
 
     `width` and `height` are in pixels of 1/96 inch, and a PNG has three dots to each. By default they are the figure's.
+
+    Example:
+        >>> from pathlib import Path
+        >>> es.save_figure(es.plot_attention(es.causal_mask([[1, 1, 1]])), "mask.svg", width=400, height=400)
+        >>> Path("mask.svg").read_bytes()[:4]
+        b'<svg'
     """
     from plotly.graph_objects import Figure
 

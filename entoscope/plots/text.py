@@ -50,6 +50,12 @@ def plot_text(values_or_contexts: xr.DataArray | xr.Dataset, *, line_length: int
 
     It takes an array over `position` or `row`, a pattern, whose keys it shades, or the result of `top_contexts`.
     Further dimensions give a section each. A figure holds 10,000 tokens on 500 lines.
+
+    Example:
+        >>> cache = es.record("gpt2", "The kettle is on the stove.", "mlp.post", layer=5)
+        >>> figure = es.plot_text(es.activations(cache, "mlp.post", layer=5, neuron=7))
+        >>> figure.layout.title.text
+        'mlp.post: layer 5, neuron 7'
     """
     data, length = values_or_contexts, require_count("line_length", line_length, 20, 300)
     along = "position"

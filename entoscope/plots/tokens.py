@@ -36,7 +36,14 @@ def tokenizations(tokenizers: Any, text: str, prepend_bos: bool | None) -> dict[
 
 
 def plot_tokens(tokenizers: Any, text: str, *, prepend_bos: bool | None = False) -> "Figure":
-    """`text` cut into tokens by a tokenizer, a list of them, or a mapping from names to them."""
+    """`text` cut into tokens by a tokenizer, a list of them, or a mapping from names to them.
+
+    `prepend_bos` is as in `tokenize`, but by default no special token is added.
+
+    Example:
+        >>> es.plot_tokens("gpt2", "The Eiffel Tower").data[0].text
+        ('The', '␣E', 'iff', 'el', '␣Tower')
+    """
     return tokens_figure(tokenizations(tokenizers, text, prepend_bos))
 
 

@@ -29,6 +29,13 @@ def plot_trajectory(
     `value` is the target's "probability", "log_probability", "logit" or "rank", or another variable such as "entropy".
     By default it is the target's probability, the effect of `patch`, or else the only thing measured. A rank is drawn
     as rank + 1 on a log axis, best at the top. `mean` names dimensions to average, with a 95% bootstrap band.
+
+    Example:
+        >>> cache = es.record("gpt2", "Japan has Tokyo, and France has")
+        >>> result = es.logit_lens(es.activations(cache, "resid.post", position=-1), cache, targets=[" Paris", " Rome"])
+        >>> figure = es.plot_trajectory(result)
+        >>> [line.name for line in figure.data]
+        ['␣Paris', '␣Rome']
     """
     if isinstance(result, xr.DataArray):
         result = result.astype(float).to_dataset(name=result.name or "value").assign_attrs(result.attrs)

@@ -31,6 +31,11 @@ def train_bpe(
     Any text survives a round trip, unless `lowercase` is set. `vocab_size` counts the 256 bytes and the special
     tokens; the result is smaller if the texts run out of pairs to merge. Special tokens take the roles that their names
     suggest, or those given as `{"eos": "<end>"}`.
+
+    Example:
+        >>> tokenizer = es.train_bpe(["low lower lowest", "slow slower"], vocab_size=261)  # room for two merges
+        >>> tokenizer.tokenize("slowest")
+        ['s', 'low', 'e', 's', 't']
     """
     from transformers import PreTrainedTokenizerFast
 
@@ -74,7 +79,12 @@ def _strings(texts: Any) -> Iterator[str]:
 
 
 def bpe_steps(tokenizer: Any, word: str) -> list[list[str]]:
-    """The pieces of `word` before any merge, and after each. The last is its tokenization."""
+    """The pieces of `word` before any merge, and after each. The last is its tokenization.
+
+    Example:
+        >>> es.bpe_steps("gpt2", "lower")
+        [['l', 'o', 'w', 'e', 'r'], ['l', 'o', 'w', 'er'], ['l', 'ow', 'er'], ['l', 'ower'], ['lower']]
+    """
     known = Encoder(tokenizer).vocabulary
     backend = known.tokenizer
     if not isinstance(backend.model, models.BPE):

@@ -16,6 +16,11 @@ def embed(cache_or_matrix: Any, tokens: Any) -> xr.DataArray:
     """The rows of the `[vocab, d_model]` embedding matrix for token ids or the result of `tokenize`.
 
     No scale or position embedding is applied. Token -1 gives NaN.
+
+    Example:
+        >>> cache = es.record("gpt2", sites="mlp.post", layer=0)
+        >>> dict(es.embed(cache, es.tokenize(cache, "Hello world")).sizes)  # with a BOS token
+        {'prompt': 1, 'position': 3, 'd_model': 768}
     """
     if isinstance(cache_or_matrix, nn.Embedding):
         cache_or_matrix = cache_or_matrix.weight
@@ -35,7 +40,12 @@ def embed(cache_or_matrix: Any, tokens: Any) -> xr.DataArray:
 
 
 def sinusoidal_positions(n_positions: int, d_model: int) -> xr.DataArray:
-    """Vaswani et al.'s position vectors: coordinates 2i and 2i + 1 are the sine and cosine of p / 10000^(2i / d)."""
+    """Vaswani et al.'s position vectors: coordinates 2i and 2i + 1 are the sine and cosine of p / 10000^(2i / d).
+
+    Example:
+        >>> es.sinusoidal_positions(2, 4).values.astype(float).round(2).tolist()
+        [[0.0, 1.0, 0.0, 1.0], [0.84, 0.54, 0.01, 1.0]]
+    """
     position, index = np.arange(require_count("n_positions", n_positions)), np.arange(require_count("d_model", d_model))
     angles = np.outer(position, 10000.0 ** (-(index - index % 2) / d_model))
     values = np.where(index % 2, np.cos(angles), np.sin(angles)).astype(np.float32)

@@ -12,6 +12,10 @@ def causal_mask(attention_mask: Any) -> xr.DataArray:
     """True where `position` may attend to `key_position`: to itself or an earlier token, neither being a pad.
 
     `attention_mask` is over `(prompt, position)`. Given the whole result of `tokenize`, the mask carries its tokens.
+
+    Example:
+        >>> es.causal_mask([[0, 1, 1]]).astype(int).values.tolist()  # a pad, then two tokens
+        [[[0, 0, 0], [0, 1, 0], [0, 1, 1]]]
     """
     coords: dict[Any, Any] = {}
     if isinstance(attention_mask, xr.Dataset) and {"attention_mask", "str_token"} <= set(attention_mask):

@@ -23,7 +23,13 @@ _ROLES = {
 
 
 def anatomy(module: nn.Module) -> xr.Dataset:
-    """The `shape`, `n_parameters` and `role` of each `parameter`. One that is tied is listed once, with `tied_to`."""
+    """The `shape`, `n_parameters` and `role` of each `parameter`. One that is tied is listed once, with `tied_to`.
+
+    Example:
+        >>> import torch
+        >>> es.anatomy(torch.nn.Linear(4, 3)).n_parameters.to_series().to_dict()
+        {'weight': 12, 'bias': 3}
+    """
     if not isinstance(module, nn.Module):
         raise ValueError(f"A {type(module).__name__} is not a torch module. Load the model, and pass that.")
     names: dict[int, list[str]] = {}
@@ -60,6 +66,11 @@ def split_qkv(attention: Any) -> xr.DataArray:
     """The vectors that each head dimension reads with, over `(projection: q/k/v, head, neuron, d_model)`.
 
     `attention` is an `nn.MultiheadAttention` or a GPT-2 attention module. The biases are in the `bias` coordinate.
+
+    Example:
+        >>> import torch
+        >>> dict(es.split_qkv(torch.nn.MultiheadAttention(embed_dim=32, num_heads=4)).sizes)
+        {'projection': 3, 'head': 4, 'neuron': 8, 'd_model': 32}
     """
     if isinstance(attention, nn.MultiheadAttention) and attention.in_proj_weight is not None:
         fused, bias = attention.in_proj_weight, attention.in_proj_bias

@@ -28,6 +28,12 @@ class TransformerModel(nn.Transformer):
         nlayers: The layers of the encoder, and of the decoder.
         dropout: The rate in training.
         pad_token: The id that marks padding, where no mask is given.
+
+    Example:
+        >>> import torch
+        >>> model = es.TransformerModel(ntoken=128, ninp=32, nhead=2, nhid=64, nlayers=2).eval()
+        >>> model(source=torch.tensor([[5, 6, 7, 8]]), target=torch.tensor([[1, 2, 3]])).shape
+        torch.Size([1, 3, 128])
     """
 
     def __init__(

@@ -95,6 +95,11 @@ def record(
         dtype: How activations are kept: "float32" or "float16".
         device: Where to run. By default a name loads onto CUDA if there is one, and an object stays where it is.
         progress: Show a progress bar; by default on long work in a terminal or notebook.
+
+    Example:
+        >>> cache = es.record("gpt2", "Hello world", ["resid.post", "mlp.post"], layer=[0, 1])
+        >>> dict(es.activations(cache, "mlp.post").sizes)  # a BOS token comes first
+        {'prompt': 1, 'layer': 2, 'position': 3, 'neuron': 3072}
     """
     dtype, generate = _checked_dtype(dtype), require_count("generate", generate, 0)
     batch_size = None if batch_size is None else require_count("batch_size", batch_size)

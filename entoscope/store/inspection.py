@@ -7,7 +7,15 @@ from entoscope.store.writer import pieces
 
 
 def verify_store(store: Store, *, progress: bool | None = None) -> None:
-    """Read every chunk of a store, and raise `StoreError` at the first that is missing or fails its checksum."""
+    """Read every chunk of a store, and raise `StoreError` at the first that is missing or fails its checksum.
+
+    `progress` is as in `record`.
+
+    Example:
+        >>> _ = es.record("gpt2", "Hello world", layer=0, store="hello.zarr")
+        >>> es.verify_store("hello.zarr") is None  # it is whole
+        True
+    """
     variables = [variable for node in open_cache(store).subtree for variable in node.data_vars.variables.values()]
     with progress_bar(progress, "Verifying", sum(variable.nbytes for variable in variables), "B") as bar:
         for variable in variables:

@@ -25,6 +25,11 @@ def open_cache(store: Store, *, chunks: Chunks = None) -> xr.DataTree:
 
     With `chunks` (as in xarray: `{}`, `"auto"`, or sizes such as `{"prompt": 100}`), arrays are dask arrays and
     lenses are lazy.
+
+    Example:
+        >>> _ = es.record("gpt2", "Hello world", layer=0, store="hello.zarr")
+        >>> dict(es.activations(es.open_cache("hello.zarr"), "resid.post").sizes)
+        {'prompt': 1, 'layer': 1, 'position': 3, 'neuron': 768}
     """
     location = Location(store)
     cache = _open(location)

@@ -32,7 +32,13 @@ _LITTER = re.compile(rf"(.*/)?({_PARTIAL}|\._[^/]+|\.DS_Store|Thumbs\.db|desktop
 
 
 def save_cache(cache: xr.DataTree, store: Store, *, overwrite: bool = False) -> None:
-    """Write `cache` to a zarr path or URL. With `overwrite`, it replaces the store there once it is whole."""
+    """Write `cache` to a zarr path or URL. With `overwrite`, it replaces the store there once it is whole.
+
+    Example:
+        >>> es.save_cache(es.record("gpt2", "Hello world", layer=0), "saved.zarr", overwrite=True)
+        >>> es.open_cache("saved.zarr").attrs["model"]
+        'gpt2'
+    """
     require_cache(cache)
     cache, location = plain(cache), Location(store)
     for node in cache.subtree:

@@ -33,6 +33,11 @@ def read_prompts(source: Any, column: str | None = None) -> Iterable[Any]:
 
     `source` is anything that `record` takes as prompts. `column` names the one that holds them in a table or in
     records; by default it is `text`, `prompt` or `messages`. A file is read as the result is used, each time anew.
+
+    Example:
+        >>> rows = [{"question": "Who wrote Emma?", "answer": "Austen"}, {"question": "2 + 2?", "answer": "4"}]
+        >>> list(es.read_prompts(rows, column="question"))
+        ['Who wrote Emma?', '2 + 2?']
     """
     return _Prompts(source, column)
 

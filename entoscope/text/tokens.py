@@ -76,6 +76,10 @@ def decode(tokenizer: Any, tokens: Any, *, skip_special: bool = False) -> xr.Dat
     """The text of each prompt, pads left out. `tokens` is the result of `tokenize`, or token ids.
 
     A BOS or EOS token is part of the text unless `skip_special` is set. `tokenizer` may be a cache.
+
+    Example:
+        >>> es.decode("gpt2", es.tokenize("gpt2", ["Hello world", "Hi"]), skip_special=True).values.tolist()
+        ['Hello world', 'Hi']
     """
     encoder, labels = encoder_of(tokenizer), {}
     source = encoder.source
@@ -93,7 +97,13 @@ def decode(tokenizer: Any, tokens: Any, *, skip_special: bool = False) -> xr.Dat
 
 
 def vocabulary(tokenizer: Any) -> xr.DataArray:
-    """The label of every token, over `vocab`."""
+    """The label of every token, over `vocab`.
+
+    Example:
+        >>> labels = es.vocabulary("gpt2")
+        >>> labels.size, labels.sel(vocab=6342).item()
+        (50257, ' Paris')
+    """
     known = encoder_of(tokenizer).vocabulary
     labels = text_variable(("vocab",), known.first_labels(known.size))
     return xr.DataArray(labels, {"vocab": np.arange(known.size)}, name="str_token")
@@ -104,6 +114,10 @@ def special_tokens(tokenizer: Any) -> xr.Dataset:
 
     Beside "bos", "eos", "pad" and "unk", a marker in the chat template has the role "chat <text>", and any other
     special token "other <text>".
+
+    Example:
+        >>> es.special_tokens("gpt2").token.to_series().to_dict()
+        {'bos': 50256, 'eos': 50256, 'unk': 50256}
     """
     encoder = encoder_of(tokenizer)
     if isinstance(encoder, CacheEncoder):

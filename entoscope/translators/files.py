@@ -46,6 +46,13 @@ def save_translators(translators: xr.Dataset, folder: str | os.PathLike[str]) ->
     """Write `config.json` and `params.pt` into `folder`. Other files there are left alone.
 
     A Jacobian lens is written as one file of that name, which TransformerLens loads, unless a folder is there already.
+
+    Example:
+        >>> import os, transformers as hf
+        >>> model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2)).eval()
+        >>> es.save_translators(es.fit_translators(model, max_tokens=1024), "tiny-lens")
+        >>> sorted(os.listdir("tiny-lens"))
+        ['config.json', 'params.pt']
     """
     is_folder = str(folder).endswith(("/", os.sep)) or Path(folder).is_dir()
     translators, folder = checked_dataset(translators), Path(folder)

@@ -22,6 +22,13 @@ def load_translators(source: Translators, cache: xr.DataTree) -> xr.Dataset:
 
     `source` is a folder, a Jacobian lens file, an id on the tuned-lens hub space, or a Dataset to check. None looks
     up the tokenizer's name, or else the model's, and refuses translators made for another model or checkpoint.
+
+    Example:
+        >>> import transformers as hf
+        >>> model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2)).eval()
+        >>> es.save_translators(es.fit_translators(model, max_tokens=1024), "tiny-lens")
+        >>> dict(es.load_translators("tiny-lens", es.record(model, [1, 2, 3])).weight.sizes)
+        {'state': 2, 'd_out': 8, 'd_model': 8}
     """
     require_cache(cache)
     return translators_for(source, cache.attrs)
