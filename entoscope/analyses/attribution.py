@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 from einops import rearrange, reduce
 from torch import Tensor
@@ -19,7 +20,8 @@ from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.heads import has_head
 from entoscope.kernels.norms import build_norm
 from entoscope.kernels.readout import mean_token
-from entoscope.lenses.targets import Targets, in_prompt_order, row_tokens
+from entoscope.lenses.matching import ROW_DIMS
+from entoscope.lenses.targets import Targets, in_prompt_order, is_per_row, row_sets, row_tokens
 from entoscope.memory import require_memory
 from entoscope.sites import SITES, Site
 from entoscope.store.reading import plain
@@ -46,6 +48,7 @@ def attribute(
     The parts are `embedding` (with any position embedding), `attention` by layer and head, `mlp` by layer and, with
     `neurons`, by neuron, and `bias`. The scales of the final norm and any post-norms are held fixed, and `total` is
     taken before any soft cap. `target` and `versus` are one token, or a list or DataArray with one for each prompt.
+    A list of lists, or `word_starts`, is a set for each prompt, whose mean logit is split.
 
     An encoder-decoder has the further part `cross`, by layer and head. A run with edits or your own hooks has `edits`:
     what they put into the stream past the heads and MLPs as recorded.
@@ -69,7 +72,8 @@ def attribute(
     coords, dims = chosen_rows.coords, chosen_rows.positions.dims
     cells = data_array("row", xr.Variable(dims, chosen_rows.recorded(tokens, cache.attrs)), coords)
     named = {"target": target} | ({} if versus is None else {"versus": versus})
-    ids = {name: _token_for_each(given, cells, cache, name) for name, given in named.items()}
+    found = {name: _members_for_each(given, cells, cache, name) for name, given in named.items()}
+    ids = {name: choice for name, (choice, _) in found.items()}
     wanted = np.flatnonzero(np.all([each.values >= 0 for each in (cells.variable, *ids.values())], axis=0))
     if not len(wanted):
         raise ValueError("No row has a target: each is -1, or lies past its prompt's end. Choose another position.")
@@ -78,7 +82,7 @@ def attribute(
     results: dict[str, np.ndarray] = {}
     for start in range(0, len(wanted), _ROWS):
         part = wanted[start : start + _ROWS]
-        chosen = [each.values.ravel()[part] for each in ids.values()]
+        chosen = [members[choice.values.ravel()[part]] for choice, members in found.values()]
         for name, values in _split(cache, cells.values.ravel()[part], chosen, mean, sites, neurons).items():
             if name not in results:
                 require_memory(cells.size * values[0].nbytes, f"The result's {name}", "Choose fewer positions.")
@@ -98,7 +102,10 @@ def attribute(
     result = xr.Dataset(variables, coords, {"model_name": cache.attrs["model"], "logit_of": logit_of})
     labels: dict[Any, Any] = {dim: np.arange(size) for dim, size in result.sizes.items() if dim not in dims}
     labels["model_name"], vocabulary = layout.scalar(cache.attrs["model"]), layout.vocabulary_of(cache)
-    return result.assign_coords(labels | {name: (dims, vocabulary.labels(each.values)) for name, each in ids.items()})
+    for name, (choice, members) in found.items():
+        texts = [vocabulary.listing(each[each >= 0], ", ") for each in members]
+        labels[name] = dims, np.array([*texts, ""], dtype=object)[choice.values]
+    return result.assign_coords(labels)
 
 
 def _require_linear(cache: xr.DataTree) -> None:
@@ -139,6 +146,18 @@ def _is_whole(cache: xr.DataTree, site: str) -> bool:
     return has_parts and node.sizes.get("layer", depth) == depth and bool(rows.all())
 
 
+def _members_for_each(given: Any, cells: xr.DataArray, cache: xr.DataTree, name: str) -> tuple[xr.Variable, np.ndarray]:
+    """Each cell's choice, or -1; and the tokens of each choice, padded with -1."""
+    has_members = not isinstance(given, xr.DataArray) or set(given.dims) - set(ROW_DIMS)
+    if has_members and is_per_row(given, cells):
+        choice, members = row_sets({name: given}, cells, cache)
+        is_empty = members.max((1, 2))[choice.values] < 0
+        return choice.where(~is_empty, -1).set_dims(cells.sizes), members[:, 0]
+    ids = _token_for_each(given, cells, cache, name)
+    distinct, index = np.unique(ids.values, return_inverse=True)
+    return ids.copy(data=np.where(ids.values < 0, -1, index.reshape(ids.shape))), distinct[:, None]
+
+
 def _token_for_each(given: Targets, cells: xr.DataArray, cache: xr.DataTree, name: str) -> xr.Variable:
     if not (isinstance(given, xr.DataArray) and given.ndim):
         items = in_prompt_order(given, name)
@@ -161,7 +180,7 @@ def _split(
     readout, arrays = cache["readout"], layout.readout_arrays(cache)
 
     def difference(name: str) -> Tensor:
-        target, *versus = (to_tensor(arrays[name][ids]) for ids in tokens)
+        target, *versus = (_mean_of(arrays[name], members) for members in tokens)
         return (target - (versus[0] if versus else mean[name] if mean else 0)) * readout.attrs["logit_scale"]
 
     def read(path: str, **layer: np.ndarray) -> Tensor:
@@ -195,6 +214,15 @@ def _split(
         return {"total": total} | parts | {"edits": rest}
     _require_little(rest, direction.norm(dim=1) * final.norm(dim=1) / final.shape[1] ** 0.5, parts, cache)
     return {"total": total} | parts
+
+
+def _mean_of(table: Any, members: np.ndarray) -> Tensor:
+    """A member at a time, since a set may be large."""
+    total: Any = 0
+    for column in members.T:
+        rows = to_tensor(table[column.clip(min=0)])
+        total = total + rows.masked_fill(torch.tensor(column < 0).view(-1, *[1] * (rows.ndim - 1)), 0)
+    return total / to_tensor((members >= 0).sum(1)).view(-1, *[1] * (total.ndim - 1))
 
 
 def _require_little(rest: Tensor, usual: Tensor, parts: dict[str, Tensor], cache: xr.DataTree) -> None:

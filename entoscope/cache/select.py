@@ -12,7 +12,7 @@ from entoscope.cache.origins import marked, site_attrs
 from entoscope.cache.rows import select_rows
 from entoscope.cache.selectors import Position, Selector
 from entoscope.cache.views import PaddedView, PatternView
-from entoscope.errors import require_flag
+from entoscope.errors import argument, require_flag
 from entoscope.sites import NEURON_SITES, SHARED, Site, find_site, require_readable
 from entoscope.store.numbering import UNIT_AXES
 from entoscope.store.reading import CacheHandle, chunk_like, plain
@@ -180,6 +180,11 @@ def answer_tokens(cache: xr.DataTree, *, packed: bool = False) -> xr.DataArray:
     tokens = Tokens.of(source)
     if tokens.answer is None and tokens.kind != "masked":  # which has a reason of its own
         raise ValueError("This cache has no answers. Record it with answers=, or use next_tokens.")
+    if tokens.answer is not None and not tokens.kept[np.roll(tokens.answer, -1)].all():
+        raise ValueError(
+            "This cache lacks some positions that predict an answer's tokens, so a sum over them would score only part "
+            f"of it. Record it without {argument('position')}, or use next_tokens for the positions that it has."
+        )
     return _following(source, tokens, tokens.answer, packed).rename("answer_token")
 
 
@@ -198,6 +203,12 @@ def _select_axes(
     cache: xr.DataTree, node: Any, site: Site, per_query_head: bool, **chosen: Any
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """For each axis: the labels selected, and where they lie in `node`."""
+    along = [dim for each in chosen.values() if isinstance(each, xr.DataArray) for dim in each.dims]
+    if shared := [dim for dim in along if along.count(dim) > 1]:
+        raise ValueError(
+            f"Two selections are DataArrays over {shared[0]!r}, which pairs them, and here they would give every "
+            "combination. Select afterwards, as in .sel(layer=layers, head=heads); or give lists."
+        )
     labels, picks = {}, {}
     for axis, selector in chosen.items():
         if axis not in node.sizes:

@@ -44,6 +44,11 @@ def read_metric(model: Model, run: Run, target: Any, versus: Any, metric: Any) -
     if metric != "kl" and target is None:
         raise ValueError(f"There is nothing to measure. Give {argument('target')}, or {argument('metric', 'kl')}.")
     targets = {name: read_target(tokens, name, run, model.vocab) for name, tokens in given.items()}
+    if versus is not None and np.array_equal(targets["target"].ids, targets["versus"].ids):
+        raise ValueError(
+            f"target and versus are the same tokens ({targets['target'].texts[0]!r}), so every effect would be 0. Give "
+            "answers that differ; for words that start alike, give their whole strings."
+        )
     are_single = all(each.is_single for each in targets.values())
     if metric == "logit" and not are_single:
         raise ValueError(

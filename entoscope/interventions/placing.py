@@ -12,6 +12,7 @@ from entoscope.cache.origins import mixed_sites, with_true_labels
 from entoscope.cache.selectors import Position, Selector
 from entoscope.errors import summarise
 from entoscope.hashing import digest
+from entoscope.internals.of_xarray import unread_selection
 from entoscope.kernels.devices import as_array
 from entoscope.sites import Site, find_site
 
@@ -94,11 +95,20 @@ def place(
     x = x.assign_coords(marks).drop_encoding()
     places = (str((np.sort(x[axis].values) if axis in x.dims else x[axis].values).tolist()) for axis in row.places)
     x.attrs = {PLACED + digest(row.name, *places): row.name} | ({_OWN_UNITS: 1} if own_units else {})
-    x = x.rename(row.name)
+    x = _read_only(x).rename(row.name)
     x.encoding = {_SIZES: dict(x.sizes)}
     for axis in (axis for axis in row.places if axis not in x.dims and asked_of(x, axis) is not None):
         x.coords.variables[axis].encoding = {_WAS_NO_DIM: True}
     return x
+
+
+def _read_only(x: xr.DataArray) -> xr.DataArray:
+    """After `a += b`, nothing would show that `b` had another place."""
+    if x.chunks is not None or unread_selection(x.variable):
+        return x
+    values = x.values.view()
+    values.flags.writeable = False
+    return x.copy(deep=False, data=values)
 
 
 def require_own_labels(x: xr.DataArray) -> None:

@@ -28,7 +28,9 @@ class Target(NamedTuple):
 
 def read_target(given: Any, name: str, run: Run, vocab: int) -> Target:
     count, vocabulary = len(run.inputs), run.vocabulary
-    items = for_each_prompt(given, name, count, "; for a set of tokens, a list for each")
+    items = for_each_prompt(
+        given, name, count, "; for a set of tokens, a list for each, such as [tokens] * len(prompts)"
+    )
     rows, texts = [], []
     for prompt, item in enumerate(items):
         if isinstance(item, str):
@@ -39,7 +41,7 @@ def read_target(given: Any, name: str, run: Run, vocab: int) -> Target:
         if not members:
             raise ValueError(f"{name} has no token for prompt {prompt}. Give one, or leave that prompt out.")
         rows.append(np.unique([_member(each, name, run, prompt, vocab) for each in members])[None])
-        texts.append(" or ".join(vocabulary.labels(rows[-1][0][:8])) + " or ..." * (rows[-1].size > 8))
+        texts.append(vocabulary.listing(rows[-1][0], " or "))
     ids = np.full((count, *np.max([row.shape for row in rows], axis=0)), -1)
     for padded, row in zip(ids, rows, strict=True):
         padded[-len(row) :, : row.shape[1]] = row

@@ -20,6 +20,8 @@ class RunningTopK:
 
     def __init__(self, k: int, columns: Int[Tensor, "block member"]) -> None:
         self._k, self._columns = k, columns
+        self._peaks: Tensor  # the k highest so far
+        self._to_beat: Tensor
         self._kept: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
 
     def update(self, blocks: Blocks, start: int) -> None:

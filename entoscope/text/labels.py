@@ -78,6 +78,10 @@ class Vocabulary:
         """Whether a space is put before a text's first word, as in SentencePiece."""
         return False
 
+    def listing(self, ids: np.ndarray, between: str) -> str:
+        """The first few of a set."""
+        return between.join([*self.labels(ids[:8]), *["..."] * (len(ids) > 8)])
+
     def labels(self, tokens: np.ndarray | Sequence[int]) -> np.ndarray:
         """The label of each id, as an object array of the same shape. Token -1 has the empty label."""
         tokens = np.asarray(tokens, dtype=np.int64)
