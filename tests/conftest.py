@@ -1,22 +1,51 @@
 import functools
+import gc
+import os
 
 import pytest
 import torch
 import transformers
 
 import entoscope as es
+from entoscope.memory import available_memory, release_freed_memory
 from tests import tiny
 
 GPT2_SITES = [site for site in tiny.USUAL_SITES if site != "mlp.pre_linear"]
 TEXTS = ["the cat is at", "a", "the cat and the great"]
+MOST_WORKERS, WORKER_BYTES = 4, 7 * 2**29
 
 
-@functools.lru_cache(maxsize=2)
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers(config):
+    """One for each core that there is memory for. A single file or test starts sooner with none."""
+    cores = yield
+    if len(config.args) == 1 and config.args[0].partition("::")[0].endswith(".py"):
+        return 0
+    workers = min(cores, MOST_WORKERS, available_memory() // WORKER_BYTES)
+    return workers if workers > 1 else 0
+
+
+def pytest_xdist_setupnodes():
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the workers, and the processes that they start
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of lasting objects, which the garbage collector would search again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@functools.lru_cache(maxsize=1)
 def _load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def real():
     """Loads a real model with plain `transformers`. Only gpt2 and distilgpt2 must be there."""
 
@@ -28,7 +57,10 @@ def real():
                 raise
             pytest.skip(f"{name} cannot be fetched: {error}")
 
-    return load
+    yield load
+    _load.cache_clear()
+    gc.collect()
+    release_freed_memory()
 
 
 @pytest.fixture(scope="session")
