@@ -23,10 +23,10 @@ def expected_gradients(model, ids, measure, sites, edits=()):
 
 
 def assert_gradients(cache, prompt, expected, length):
+    sites = {site for site, _ in expected}
+    by_site = {site: es.gradients(cache, site, prompt=prompt, position=range(length)) for site in sites}
     for (site, layer), gradient in expected.items():
-        found = es.gradients(
-            cache, site, prompt=prompt, layer=None if site == "embed" else layer, position=range(length)
-        )
+        found = by_site[site] if site == "embed" else by_site[site].sel(layer=layer)
         if site == "attn.pattern":  # a key outside a window is never written, so its gradient has no use
             x = es.activations(cache, site, prompt=prompt, layer=layer, position=range(length))
             found, gradient = found.where(x > 0, 0)[..., :length], gradient[:, :length, :length]

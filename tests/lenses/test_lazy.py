@@ -1,7 +1,8 @@
-"""Every lens over dask arrays, on a cluster of worker processes."""
+"""Every lens over dask arrays, in one process and on a cluster of worker processes."""
 
 import pickle
 
+import dask
 import pytest
 import xarray as xr
 from distributed import Client, LocalCluster
@@ -40,14 +41,24 @@ def client():
         yield client
 
 
-@pytest.mark.parametrize("chunks", [{}, {"prompt": 2, "layer": 2, "head": 3}])
-@pytest.mark.parametrize("name", READINGS)
-def test_a_lazy_lens_gives_the_eager_result(root, client, name, chunks):
+def assert_lazy_equals_eager(root, name, chunks):
     lazy = READINGS[name](es.open_cache(root / "s", chunks=chunks), root / "lens")
     assert all(variable.chunks is not None for variable in lazy.values())
     xr.testing.assert_allclose(
         lazy.compute(), READINGS[name](es.open_cache(root / "s"), root / "lens").compute(), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("name", READINGS)
+def test_a_lazy_lens_gives_the_eager_result_in_one_process(root, name):
+    with dask.config.set(scheduler="threads"):
+        assert_lazy_equals_eager(root, name, {"prompt": 3})
+
+
+@pytest.mark.parametrize("chunks", [{}, {"prompt": 2, "layer": 2, "head": 3}])
+@pytest.mark.parametrize("name", READINGS)
+def test_a_lazy_lens_gives_the_eager_result(root, client, name, chunks):
+    assert_lazy_equals_eager(root, name, chunks)
 
 
 @pytest.mark.filterwarnings("error::xarray.SerializationWarning")
@@ -72,7 +83,8 @@ def test_workers_read_the_weights_once_and_not_through_the_graph(client, tmp_pat
 
         return LocalStore.keys_read.count("readout/unembedding/c/0/0")
 
-    es.record("distilgpt2", tiny.prompts(*[4] * 8), store=tmp_path / "s")
+    model = tiny.build("gpt2", tiny.FAMILIES["GPT-2"][1] | {"vocab_size": 50_000})  # 6 MB to unembed with
+    es.record(model, tiny.prompts(*[4] * 8), store=tmp_path / "s")
     cache = es.open_cache(tmp_path / "s", chunks={"prompt": 1})
     lazy = es.logit_lens(es.activations(cache, "resid.post"), cache)
     assert len(pickle.dumps(dict(lazy.__dask_graph__()))) < 100_000

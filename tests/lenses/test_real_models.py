@@ -21,16 +21,14 @@ P = "The capital of France is"
 )
 def test_every_layer_and_position_agrees_with_plain_transformers(real, name, bos, tolerance):
     # In float32 plain transformers is itself 1e-3 off on Pythia, so the oracle runs in float64.
-    model, prompts = (
-        copy.deepcopy(real(name)).double(),
-        [P, "Hi", "When John and Mary went to the shops, John gave the bag to"],
-    )
+    oracle = Oracle(model := copy.deepcopy(real(name)).double())
+    prompts = [P, "Hi", "When John and Mary went to the shops, John gave the bag to"]
     cache = es.record(name, prompts)
     result = es.logit_lens(es.activations(cache, "resid.post"), cache, measures="kl")
     assert len(ids_of(cache)) == 5 + bos
     assert len(cache.attrs["revision"]) == 40
     for prompt in range(3):
-        ids, oracle = ids_of(cache, prompt), Oracle(model)
+        ids = ids_of(cache, prompt)
         expected = oracle.logits(oracle.sites(ids, patterns=False)["resid.post"]).softmax(-1)
         own = result.isel(prompt=prompt, position=slice(len(ids)))
         assert_close(own.probability, expected.topk(5).values, tolerance)

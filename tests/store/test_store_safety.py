@@ -80,11 +80,12 @@ def test_on_a_disk_even_the_same_recording_is_locked_out(tmp_path, monkeypatch):
     make(tmp_path / "s")
 
 
-def test_a_url_is_not_overwritten(bucket, whole):
-    es.save_cache(whole, f"{bucket}/kept.zarr")
+def test_a_url_is_not_overwritten(bucket):
+    kept = make(prompts=[3, 4])
+    es.save_cache(kept, f"{bucket}/kept.zarr")
     with pytest.raises(es.StoreError, match="cannot be replaced safely"):
         make(f"{bucket}/kept.zarr", overwrite=True)
-    assert_same_cache(es.open_cache(f"{bucket}/kept.zarr"), whole)
+    assert_same_cache(es.open_cache(f"{bucket}/kept.zarr"), kept)
 
 
 def test_a_failed_overwrite_leaves_the_old_store_whole(tmp_path, whole, monkeypatch):
