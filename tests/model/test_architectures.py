@@ -55,7 +55,8 @@ def test_the_logit_lens_on_each_site(family):
 def test_the_parameter_lens_on_each_weight(family):
     oracle = case(family)[0]
     cache, expected = es.record(oracle.model, layer=[1, 2]), oracle.weights(1)
-    assert set(cache["weights"].children) == set(expected)
+    experts = {f"mlp.{name}.experts" for name in ("pre", "pre_linear", "post") if family == "Mixtral"}
+    assert set(cache["weights"].children) == set(expected) | experts
     for site, vectors in expected.items():
         w = es.weights(cache, site, layer=1)
         assert_close(w, vectors, 0)

@@ -17,6 +17,7 @@ from tests.tiny import _GEMMA, _GPT, _GROUPED, _PLAIN
 
 PROMPTS, VECTOR = tiny.prompts(9, 3, 6), np.cos(np.arange(tiny.WIDTH, dtype=np.float32))
 NEURONS = "mlp.pre mlp.pre_linear mlp.post"
+REMEDY = "Choose (among those, or )?another site"
 
 _HEADS, _WINDOW = _GROUPED | {"head_dim": 8}, {"sliding_window": 4}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -111,14 +112,14 @@ def test_each_site_passes_its_check_or_is_refused_with_the_reason(family):
     lacking = FAMILIES[family][2].split()
     es.record(built(family), PROMPTS, [site for site in tiny.USUAL_SITES if site not in lacking], layer=1)
     for site in lacking:
-        with pytest.raises(ValueError, match=f"'{site}'.*: .* Choose another site"):
+        with pytest.raises(ValueError, match=f"'{site}'.*: .* {REMEDY}"):
             es.record(built(family), PROMPTS, site, layer=1)
     assert es.record(built(family)).attrs["n_layers"] == tiny.LAYERS
     for site, layer in itertools.product(es.SITES, (0, None)):
         try:
             cache = es.record(built(family), PROMPTS[1], site, layer=layer)
         except ValueError as error:
-            assert re.search(f"'{site}'.*(: .* Choose another site|differs in size)", str(error))
+            assert re.search(f"'{site}'.*(: .* {REMEDY}|differs in size)", str(error))
         else:
             assert es.activations(cache, site).notnull().all()
 
