@@ -10,6 +10,7 @@ import entoscope as es
 from entoscope.kernels import pairs
 from tests import tiny
 from tests.oracle import Oracle, assert_close
+from tests.sampling import sample
 
 PROMPTS, TARGETS, VERSUS = tiny.prompts(7, 3, 11), [5, 6, 7], 9
 SITES = ["embed", "attn.z", "mlp.out"]
@@ -24,7 +25,9 @@ def added_up(result):
     return sum(parts)
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.VARIANTS])
+@pytest.mark.parametrize(
+    "family", sample([*tiny.FAMILIES, *tiny.VARIANTS], ["GPT-2", "GPT-NeoX", "Gemma-2", "Granite", "Mixtral"])
+)
 def test_the_parts_add_up_to_the_models_own_logit_difference(family):
     model, neurons = tiny.shared(family), family != "Mixtral"
     logits = torch.stack([model(torch.tensor([prompt])).logits[0, -1] for prompt in PROMPTS]).double()

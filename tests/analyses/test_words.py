@@ -209,6 +209,7 @@ def test_what_a_cache_does_not_keep(cache):
             function(bare, "a")
 
 
+@pytest.mark.slow
 def test_a_store_needs_no_transformers(tmp_path):
     recorded("the cat", store=tmp_path / "store")
     code = """import sys, entoscope as es

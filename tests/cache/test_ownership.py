@@ -11,6 +11,7 @@ import entoscope as es
 from entoscope.cache import ownership, recorded
 from tests import tiny
 from tests.oracle import Oracle, assert_close
+from tests.sampling import sample
 
 ORACLE = Oracle(tiny.shared())
 REFUSED = "to_residual first.*trust_labels=True"
@@ -64,8 +65,9 @@ def stored(cache, tmp_path_factory):
 
 
 @pytest.mark.parametrize("mix", MIXTURES.values(), ids=MIXTURES)
-@pytest.mark.parametrize(("site", "unit"), [("attn.z", "head"), ("attn.v", "layer"), ("mlp.post", "layer")])
-def test_a_mixture_is_refused(cache, stored, site, unit, mix):
+@pytest.mark.parametrize("site", sample(["attn.z", "attn.v", "mlp.post"], ["attn.z", "mlp.post"]))
+def test_a_mixture_is_refused(cache, stored, site, mix):
+    unit = "head" if site == "attn.z" else "layer"
     for source in (cache, es.open_cache(stored)):
         mixed = mix(es.activations(source, site), unit)
         for read in (es.logit_lens, es.to_residual):
@@ -120,7 +122,7 @@ ORDINARY = {
 
 
 @pytest.mark.parametrize("work", ORDINARY.values(), ids=ORDINARY)
-@pytest.mark.parametrize("site", ["attn.z", "mlp.post"])
+@pytest.mark.parametrize("site", sample(["attn.z", "mlp.post"], ["attn.z"]))
 def test_ordinary_work_is_read(cache, stored, site, work, monkeypatch):
     assert_writes(work(es.activations(cache, site)), cache)
     monkeypatch.setattr(ownership, "_BLOCK_NUMBERS", 300)

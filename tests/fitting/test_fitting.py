@@ -16,6 +16,7 @@ from entoscope.text.encoder import Encoder
 from entoscope.text.windows import windows
 from tests import hub, tiny
 from tests.oracle import Oracle, assert_close, assert_reads_as
+from tests.sampling import sample
 
 TEXT = " ".join(" ".join(topics.values()).split())
 
@@ -47,7 +48,7 @@ def test_evaluation_matches_plain_transformers(tmp_path):
     assert [line.name for line in lines] == ["logit", "mine"] and np.array_equal(lines[1].y, scores.kl[1])
 
 
-@pytest.mark.parametrize("family", ["GPT-2", "Phi", "Gemma-2", "Granite", "OLMo-2"])
+@pytest.mark.parametrize("family", sample(["GPT-2", "Phi", "Gemma-2", "Granite", "OLMo-2"], ["GPT-2"]))
 def test_a_fit_beats_the_logit_lens_on_other_text_and_refining_beats_least_squares(family):
     model = tiny.shared(family)
     lenses = {"plain": fit(model, refine=0, max_tokens=20_000), "refined": fit(model, refine=1, max_tokens=20_000)}

@@ -15,6 +15,7 @@ from entoscope.kernels.refinement import Refiner
 from entoscope.model.forms import as_model
 from tests import hub, other_kinds, tiny, tiny_tokenizers
 from tests.oracle import assert_close
+from tests.sampling import sample
 
 LINES = [line for text in list(topics.values())[:12] for line in text.splitlines(keepends=True)]
 FAMILIES = ["T5", "Flan-T5", "BART", "BERT", "RoBERTa", "DistilBERT", "ModernBERT"]
@@ -89,7 +90,7 @@ def test_the_refinements_gradient_is_that_of_the_kl_through_the_whole_readout(fa
         assert_close(refiner._pull_back(z, student - sample.teacher, slope, sample), expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sample(FAMILIES, ["T5", "BERT"]))
 def test_a_fit_beats_the_logit_lens_on_other_text(family):
     lenses = {"tuned": fit(family)}
     kl = es.evaluate_lenses(other_kinds.shared(family), LINES[-40:], lenses, window=32, tokenizer=tokenizer(family)).kl

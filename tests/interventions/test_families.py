@@ -16,6 +16,7 @@ from entoscope.sites import SITES
 from tests import tiny
 from tests.edit_oracle import EditOracle, added, replaced
 from tests.oracle import assert_close
+from tests.sampling import sample
 
 pytestmark = pytest.mark.filterwarnings("error:A hook on")
 
@@ -23,7 +24,7 @@ PROMPTS, SOURCES = tiny.prompts(6, 9), tiny.prompts(6, 9, seed=1)  # the sliding
 ASKED = {"target": [7, 8], "versus": [9, 10]}
 LAYERS, ALL = range(tiny.LAYERS), slice(None)
 VARIANTS = [*(name for name in tiny.VARIANTS if "square" not in name), "OPT-350m"]
-every_family = pytest.mark.parametrize("family", [*tiny.FAMILIES, *VARIANTS])
+every_family = pytest.mark.parametrize("family", sample([*tiny.FAMILIES, *VARIANTS]))
 
 
 @functools.cache
@@ -82,7 +83,7 @@ def test_the_oracles_gradients_are_the_slopes_of_its_edits(family):
         assert float(up - down) == pytest.approx(2 * float((step * gradient).sum()), rel=0.02), place
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "OPT-350m"])
+@pytest.mark.parametrize("family", sample([*tiny.FAMILIES, "OPT-350m"]))
 def test_patching_each_site_by_the_fast_path(family, monkeypatch):
     model = case(family)[1]
     monkeypatch.setattr(engine.Whole, "_run", None)
@@ -148,7 +149,7 @@ def test_recording_with_an_edit_at_every_site(family):
             assert_close(found.isel(own, missing_dims="ignore"), expected[prompt].site(site))
 
 
-@pytest.mark.parametrize("family", list(tiny.FAMILIES))
+@pytest.mark.parametrize("family", sample(tiny.FAMILIES))
 def test_a_runs_own_activations_have_no_effect(family):
     oracle, model, _ = case(family)
     cache = es.record(model, PROMPTS, oracle.site_names)

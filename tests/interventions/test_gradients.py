@@ -9,6 +9,7 @@ import entoscope as es
 from tests import tiny
 from tests.edit_oracle import EditOracle
 from tests.oracle import Oracle, assert_close
+from tests.sampling import sample
 
 PROMPTS = tiny.prompts(7, 3, 6)
 MEASURE = {"target": [5, 6, 7], "versus": 9}
@@ -35,7 +36,7 @@ def assert_gradients(cache, prompt, expected, length):
         )
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", sample(tiny.FAMILIES))
 def test_every_site_agrees_with_autograd(family):
     model = tiny.fresh(family)
     sites, computed = list(Oracle(model).sites(PROMPTS[1])), []

@@ -13,6 +13,7 @@ from tests import tiny
 from tests.edit_oracle import added, replaced, run_newer_decoder
 from tests.model.test_more_decoders import built
 from tests.oracle import assert_close
+from tests.sampling import sample
 
 PROMPTS, ALL = tiny.prompts(9, 5), slice(None)
 ASKED = {"target": 7, "versus": 9}
@@ -35,7 +36,7 @@ def difference(run):
     return run.logits[-1, 7] - run.logits[-1, 9]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sample(FAMILIES, ["Mixtral", "LFM2", "MPT"]))
 def test_each_site_is_edited_as_on_the_plain_model_or_refused(family):
     plain, model = case(family)
     model.verify()

@@ -16,6 +16,7 @@ from tests import other_kinds as kinds
 from tests import tiny, tiny_tokenizers
 from tests.edit_oracle import added, removed, replaced, run_other_kind
 from tests.oracle import assert_close
+from tests.sampling import sample
 
 PROMPTS, ANSWERS, ALL = tiny.prompts(5, 9), tiny.prompts(3, 1, seed=1), slice(None)  # ModernBERT sees 2 each way
 SEQ2SEQ, MASKED = ["T5", "Flan-T5", "BART"], ["BERT", "RoBERTa", "DistilBERT", "ModernBERT"]
@@ -71,7 +72,7 @@ def at_keys(site, family, x):
     return replaced((2, ALL, keys), 0.6)(x)
 
 
-@every_family
+@pytest.mark.parametrize("family", sample(SEQ2SEQ + MASKED, ["T5", "BERT"]))
 def test_recording_and_gradients_with_edits_at_every_site(family):
     (plain, model, sites), (arrays, edits) = case(family), noise_everywhere(family)
     answers = {} if family in MASKED else {"answers": ANSWERS}
@@ -90,7 +91,7 @@ def test_recording_and_gradients_with_edits_at_every_site(family):
             assert_close(gradient, slope, 1e-4 * (1 + slope.abs().max().item()))
 
 
-@every_family
+@pytest.mark.parametrize("family", sample(SEQ2SEQ + MASKED, ["T5", "BERT"]))
 def test_patching_each_site_exactly_and_by_gradient(family):
     plain, model, sites = case(family)
     with torch.enable_grad():
@@ -113,7 +114,7 @@ def test_patching_each_site_exactly_and_by_gradient(family):
                 assert np.isfinite(result.effect.values[cells]).sum() == count
 
 
-@pytest.mark.parametrize("family", SEQ2SEQ)
+@pytest.mark.parametrize("family", sample(SEQ2SEQ, ["BART"]))
 def test_generating_with_edits_at_every_site(family):
     (plain, model, _), (arrays, edits) = case(family), noise_everywhere(family)
     arrays["add"].append(es.place(-1.0, "cross.pattern", layer=2, key_position=-2))

@@ -9,6 +9,8 @@ import transformers
 import entoscope as es
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
+
 STORIES = [
     ("When John and Mary went to the shops,{} gave the bag to", " Mary", " John"),
     ("When Tom and James went to the park,{} gave the ball to", " Tom", " James"),

@@ -55,12 +55,14 @@ def test_a_lazy_lens_gives_the_eager_result_in_one_process(root, name):
         assert_lazy_equals_eager(root, name, {"prompt": 3})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", [{}, {"prompt": 2, "layer": 2, "head": 3}])
 @pytest.mark.parametrize("name", READINGS)
 def test_a_lazy_lens_gives_the_eager_result(root, client, name, chunks):
     assert_lazy_equals_eager(root, name, chunks)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::xarray.SerializationWarning")
 def test_a_lazy_result_saves_and_loads_back_equal(root, client, tmp_path):
     lazy = READINGS["stream"](es.open_cache(root / "s", chunks={"prompt": 2}), None)
@@ -70,6 +72,7 @@ def test_a_lazy_result_saves_and_loads_back_equal(root, client, tmp_path):
     xr.testing.assert_equal(reopened.compute(), es.at_position(lazy.compute(), [-1, 3]))
 
 
+@pytest.mark.slow
 def test_workers_read_the_weights_once_and_not_through_the_graph(client, tmp_path):
     def count_reads():
         from zarr.storage import LocalStore

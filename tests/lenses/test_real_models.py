@@ -10,6 +10,7 @@ from tests.oracle import Oracle, assert_close, assert_reads_as, ids_of
 P = "The capital of France is"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "bos", "tolerance"),
     [
@@ -66,6 +67,7 @@ def test_a_target_of_several_tokens_shows_its_pieces():
         es.logit_lens(es.activations(cache, "resid.post"), cache, targets=" Eiffel")
 
 
+@pytest.mark.slow
 def test_smollm2s_queries_meet_their_own_key_heads(real):
     oracle = Oracle(real("HuggingFaceTB/SmolLM2-135M"))
     cache = es.record(oracle.model, P, "attn.q", layer=20)
@@ -76,12 +78,14 @@ def test_smollm2s_queries_meet_their_own_key_heads(real):
     )
 
 
+@pytest.mark.slow
 def test_every_cell_of_a_deep_models_grid_is_drawn(real):
     cache = es.record(real("HuggingFaceTB/SmolLM2-135M"), list(range(300, 321)))
     (grid,) = es.plot_lens(es.logit_lens(es.activations(cache, "resid.post"), cache)).data
     assert np.isfinite(grid.z).sum() == 30 * 21 and grid.y[-1] == "29"
 
 
+@pytest.mark.slow
 def test_one_layer_of_a_long_prompt_keeps_just_that_and_the_final_state(real):
     cache = es.record(real("gpt2"), list(range(1024)), "mlp.out", layer=3)
     assert cache["activations"].nbytes + cache["states"].nbytes < 2.01 * 1024 * 768 * 4

@@ -10,6 +10,7 @@ import torch
 import entoscope as es
 from tests import tiny
 from tests.oracle import Oracle, assert_close, assert_reads_as
+from tests.sampling import sample
 
 PROMPTS = tiny.prompts(7, 11)
 every_family = pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.VARIANTS])
@@ -66,7 +67,7 @@ def test_the_parameter_lens_on_each_weight(family):
         )
 
 
-@every_family
+@pytest.mark.parametrize("family", sample([*tiny.FAMILIES, *tiny.VARIANTS]))
 def test_a_store_reads_as_memory_does(family, tmp_path):
     _, expected, cache = case(family)
     es.save_cache(cache, tmp_path / "s")
@@ -89,7 +90,7 @@ def test_the_manuals_table_of_architectures_is_true():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", list(tiny.FAMILIES))
+@pytest.mark.parametrize("family", sample(tiny.FAMILIES))
 def test_half_precision_models_are_read_in_float32(family, dtype):
     model = tiny.fresh(family).to(dtype)
     cache = es.record(model, PROMPTS[0], list(case(family)[1]))
@@ -103,7 +104,7 @@ def test_half_precision_models_are_read_in_float32(family, dtype):
         assert_reads_as(es.logit_lens(x, cache), oracle.site_logits(site, torch.tensor(x.values)))
 
 
-@pytest.mark.parametrize("family", list(tiny.FAMILIES))
+@pytest.mark.parametrize("family", sample(tiny.FAMILIES))
 def test_a_bridge_in_compatibility_mode_gives_the_same_probabilities(family):
     oracle, expected, _ = case(family)
     bridge = tiny.bridged(tiny.fresh(family))

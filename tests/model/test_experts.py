@@ -15,6 +15,7 @@ from entoscope.sites import ROUTER
 from tests import tiny
 from tests.model import test_more_decoders as more
 from tests.oracle import assert_close, child
+from tests.sampling import sample
 
 PROMPTS = tiny.prompts(7, 3)
 NEURONS = ["mlp.pre", "mlp.pre_linear", "mlp.post"]
@@ -237,7 +238,7 @@ def test_dense_layers_and_those_with_experts_are_read_apart(tmp_path):
         es.record(model, sites={"mlp.post": {"layer": 1}, "mlp.pre": {}}, layer=0, store=tmp_path / "store")
 
 
-@each_family
+@pytest.mark.parametrize("family", sample(FAMILIES, ["Mixtral", "gpt-oss"]))
 def test_the_activations_of_experts_are_refused_with_what_to_do(family):
     for site in NEURONS:
         with pytest.raises(ValueError, match="mixture of experts.*'mlp.router'.*weights"):

@@ -7,6 +7,7 @@ import entoscope as es
 from entoscope.cli import main
 from tests import tiny
 from tests.oracle import assert_close, ids_of
+from tests.sampling import sample
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = [[{"role": "user", "content": text}] for text in ("What is the capital of France? One word.", "Count to ten.")]
@@ -23,7 +24,7 @@ def greedy(model, ids, count):
 
 
 @pytest.mark.parametrize("as_bridge", [False, True])
-@pytest.mark.parametrize("family", list(tiny.FAMILIES))
+@pytest.mark.parametrize("family", sample(tiny.FAMILIES))
 def test_a_batch_is_continued_as_each_prompt_alone(family, as_bridge):
     model, prompts = tiny.fresh(family), tiny.prompts(3, 8, 6)
     expected = [greedy(model, prompt, 5) for prompt in prompts]

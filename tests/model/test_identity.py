@@ -18,6 +18,7 @@ from entoscope.store import writer
 from entoscope.store.location import root_checksum
 from tests import tiny
 from tests.oracle import assert_close
+from tests.sampling import sample
 
 IDS = tiny.prompts(7)[0]
 
@@ -76,6 +77,7 @@ def test_a_patched_class_a_global_hook_and_a_switch_are_seen_by_a_store(tmp_path
     record()
 
 
+@pytest.mark.slow
 def test_a_bridge_of_gpt2_opens_the_store_of_its_name(tmp_path):
     models = ["distilgpt2", TransformerBridge.boot_transformers("distilgpt2", device="cpu")]
     assert len({es.record(model, "Hi", layer=0, store=tmp_path / "s").attrs["store_id"] for model in models}) == 1
@@ -89,7 +91,7 @@ def test_reordered_blocks_make_another_model():
         es.logit_lens(es.activations(es.record(model, IDS, "mlp.post"), "mlp.post"), old)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", sample(tiny.FAMILIES))
 def test_a_folder_an_object_and_a_bridge_make_the_same_recording(family, tmp_path):
     folder, tokenizer = tmp_path / "model", tiny.tokenizer()
     for part in (tiny.shared(family), tokenizer):
@@ -225,6 +227,7 @@ def change(model, kind, a, b):
 KINDS = st.sampled_from(["value", "swap", "setting", "buffer", "block", "hook", "forward", "layer types"])
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from(["GPT-2", "GPT-NeoX", "Gemma-2", "Granite"]),

@@ -13,6 +13,7 @@ import xarray as xr
 import entoscope as es
 from tests import other_kinds, tiny
 from tests.oracle import assert_close, assert_reads_as, child
+from tests.sampling import sample
 from tests.tiny import _GEMMA, _GPT, _GROUPED, _PLAIN
 
 PROMPTS, VECTOR = tiny.prompts(9, 3, 6), np.cos(np.arange(tiny.WIDTH, dtype=np.float32))
@@ -107,7 +108,7 @@ def test_the_stream_is_read_and_patched_as_on_the_plain_model(family):
         assert_close(result.patched[i, 1], plain_run(model, ids, steer)[1][-1].log_softmax(0)[5])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sample(FAMILIES, ["DeepSeek-V3", "LFM2", "Mamba"]))
 def test_each_site_passes_its_check_or_is_refused_with_the_reason(family):
     lacking = FAMILIES[family][2].split()
     es.record(built(family), PROMPTS, [site for site in tiny.USUAL_SITES if site not in lacking], layer=1)

@@ -73,6 +73,7 @@ def test_the_grid_shows_tokens_as_typed_and_the_top_k_on_hover(show, cache):
     assert all(token in shown for token in AWKWARD) and "0.312" in shown
 
 
+@pytest.mark.slow
 def test_a_runs_page_has_a_grid_for_each_rank(show, cache, tmp_path):
     config = es.LensConfig(
         method="logit_lens", top_k=3, source=es.ModelLocatorConfig("resid.post", ["layer", "position"])
@@ -83,12 +84,14 @@ def test_a_runs_page_has_a_grid_for_each_rank(show, cache, tmp_path):
     assert all(token in hover(page, ".js-plotly-plot:nth-of-type(2) .heatmap-label") for token in AWKWARD[:3])
 
 
+@pytest.mark.slow
 def test_trajectories(show, cache):
     result = es.logit_lens(es.activations(cache, "resid.post", position=0), cache, targets=AWKWARD)
     page = show([es.plot_trajectory(result), es.plot_trajectory(result, value="rank")])
     assert texts(page, ".legendtext") == AWKWARD * 2 and "&amp;" in hover(page, ".point")
 
 
+@pytest.mark.slow
 def test_attention_and_masks(show, cache):
     mask = es.causal_mask(es.tokenize(es.train_bpe("a", 300), ["<b>", "$"])).sel(prompt=1)
     page = show([es.plot_attention(es.activations(cache, "attn.pattern")), es.plot_attention(mask)])
@@ -96,6 +99,7 @@ def test_attention_and_masks(show, cache):
     assert "<b>" in hover(page, ".heatmap-label") and page.locator(".hm image").count() == 2
 
 
+@pytest.mark.slow
 def test_attribution_and_evaluation(show):
     parts = xr.Dataset(
         {"total": 2.0, "mlp": ("layer", [1.0]), "attention": (("layer", "head"), [[1.5, -0.5]])},
@@ -107,6 +111,7 @@ def test_attribution_and_evaluation(show):
     assert "1.5" in hover(page, ".heatmap-label") and "3" in hover(page, ".point")
 
 
+@pytest.mark.slow
 def test_effects(show):
     coords = {"input_str_token": ("position", AWKWARD), "position": range(7), "target": "<b>", "<i>": "$x$"}
     effect = xr.DataArray(np.arange(1.0, 15).reshape(2, 7), coords, ("layer", "position"), name="<b>")
@@ -116,6 +121,7 @@ def test_effects(show):
     assert "layer 0, position 0 <b>1" in hover(page, ".heatmap-label") and "0 <b>1" in hover(page, ".point")
 
 
+@pytest.mark.slow
 def test_tokens(show):
     tokenizer = es.train_bpe("a", 300, special_tokens=AWKWARD[:6])
     page = show(es.plot_tokens({"<i>": tokenizer}, "".join(AWKWARD[:6]) + " "))
@@ -123,6 +129,7 @@ def test_tokens(show):
     assert "<b>id 0, characters 0 to 3" in hover(page, ".point path")
 
 
+@pytest.mark.slow
 def test_text_stays_text_and_wraps_within_its_boxes(show):
     tokens = [*AWKWARD, " <img src=x>", "  a"] * 8
     coords = {"position": range(len(tokens)), "input_str_token": ("position", tokens)}
@@ -138,6 +145,7 @@ def test_text_stays_text_and_wraps_within_its_boxes(show):
     np.testing.assert_allclose(words[is_latin], boxes[is_latin], atol=2.5)
 
 
+@pytest.mark.slow
 def test_a_large_grid_gets_its_labels_on_zooming_in(show):
     states = xr.DataArray(np.random.default_rng(0).normal(size=(48, 1024, 7)), dims=("layer", "position", "neuron"))
     cache = es.cache_from_arrays({"resid.post": states}, unembedding=np.eye(7), labels=AWKWARD, tokens=[3] * 1024)
@@ -153,6 +161,7 @@ def test_a_large_grid_gets_its_labels_on_zooming_in(show):
     page.wait_for_selector(".textpoint", state="detached")
 
 
+@pytest.mark.slow
 def test_a_page_has_no_button_that_shares_and_still_saves_a_picture(show, cache):
     page = show(es.plot_attention(es.activations(cache, "attn.pattern")))
     buttons = [button.get_attribute("data-title") for button in page.locator(".modebar-btn").all()]

@@ -107,6 +107,7 @@ def test_the_small_model_is_nn_transformer_with_causal_and_padding_masks():
             model(*arguments)
 
 
+@pytest.mark.slow
 def test_the_small_model_learns_to_reverse_and_a_lens_reads_its_decoder():
     torch.manual_seed(0)
     model = TransformerModel(11, 32, 4, 64, 2, dropout=0.0)

@@ -13,6 +13,7 @@ import entoscope as es
 from entoscope.model.passes import Runner
 from tests import tiny
 from tests.oracle import Oracle, assert_close, ids_of
+from tests.sampling import sample
 
 ORACLE = Oracle(tiny.shared())
 PROMPTS, ANSWERS = tiny.prompts(5, 2, 7), tiny.prompts(1, 4, 2, seed=1)
@@ -160,7 +161,7 @@ def test_packed_rows_are_the_padded_ones(position):
     )
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", sample(tiny.FAMILIES))
 def test_a_shared_start_is_run_once(family, passes):
     model, (start, other) = tiny.shared(family), tiny.prompts(40, 50, seed=3)
     ends = tiny.prompts(3, 1, 6, 2, 2)

@@ -5,6 +5,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import entoscope as es
+from tests.sampling import sample
 from tests.store.recordings import make, shrink
 
 
@@ -38,6 +39,6 @@ def bucket():
     server.stop()
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=sample(["disk", "s3"], ["disk"]))
 def store(request, tmp_path):
     return f"{request.getfixturevalue('bucket') if request.param == 's3' else tmp_path}/{uuid.uuid4().hex}.zarr"

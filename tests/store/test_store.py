@@ -42,6 +42,7 @@ def test_recording_to_a_store_gives_the_cache_in_memory(cache, tmp_path):
     assert_same_cache(stored, cache, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_second_process_reads_a_store_with_no_model_library(tmp_path):
     cache = es.record("distilgpt2", "The capital of France is", store=tmp_path / "run")
     script = """if True:

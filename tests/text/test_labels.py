@@ -4,9 +4,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from entoscope.text.encoder import Encoder
 from entoscope.text.labels import TokenizerVocabulary
+from tests.sampling import sample
 
 
-@pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-70m-deduped", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.parametrize(
+    "name", sample(["gpt2", "EleutherAI/pythia-70m-deduped", "HuggingFaceTB/SmolLM2-135M"], ["gpt2"])
+)
 def test_labels_are_distinct_printable_and_the_tokenizers_own_text(real, name):
     size, tokenizer = real(name).config.vocab_size, transformers.AutoTokenizer.from_pretrained(name)
     vocabulary = Encoder(tokenizer).vocabulary
