@@ -1,6 +1,7 @@
 """Laying any number of dimensions out as the rows and columns of one grid."""
 
 import itertools
+import re
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ SCALARS = ("site", "circuit", "side", *_UNITS, "mark", "position", "target", "to
 PANELS = ("model", "mark")  # these stand side by side under headings
 _PREFIXES = {"layer": "L", "expert": "E", "head": "H", "neuron": "N", "prompt": "P"}
 TOKEN_COORDS = {"position": "input_str_token", "key_position": "key_str_token"}
+_NUMERIC = re.compile(r"[-+.,]?\d")
 
 
 class Side(NamedTuple):
@@ -34,6 +36,10 @@ class Side(NamedTuple):
     @property
     def title_in_panel(self) -> str:
         return _joined(self.dims[_panel_depth(self.dims) :])
+
+    def take(self, indices: np.ndarray) -> "Side":
+        panels = [self.panels[i] for i in indices if self.panels]
+        return Side(self.dims, self.kept[indices], [self.labels[i] for i in indices], panels)
 
 
 class Grid(NamedTuple):
@@ -76,7 +82,7 @@ def slices(data: Labelled, dims: Sequence[Hashable]) -> Iterator[Labelled]:
         yield data.isel(dict(zip(dims, index, strict=True)))
 
 
-def members(data: xr.Dataset, dim: Hashable) -> list[str] | None:
+def members(data: xr.Dataset | xr.DataArray, dim: Hashable) -> list[str] | None:
     """Names such as `L3 H1`, where `dim` merely counts through a list of heads, neurons or packed tokens."""
     axes = ("prompt", *_UNITS, "position")
     along = [name for name in axes if name in data.coords and data[name].dims == (dim,)]
@@ -85,6 +91,12 @@ def members(data: xr.Dataset, dim: Hashable) -> list[str] | None:
         return None
     parts = [[_name(_PREFIXES.get(name, ""), value) for value in data[name].values.tolist()] for name in along]
     return [" ".join(each) for each in zip(*parts, strict=True)]
+
+
+def with_member_names(data: Labelled, dims: Sequence[Hashable]) -> tuple[Labelled, list[str]]:
+    """`data` with each list among `dims` labelled by its `members`, and those dimensions."""
+    lists = {str(dim): names for dim in dims if dim != "row" and (names := members(data, dim))}
+    return data.assign_coords(lists), list(lists)
 
 
 def _joined(dims: list[Hashable]) -> str:
@@ -135,7 +147,7 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
             if dim not in dims and len(set(data[coord].values.flat)) == 1:
                 continue
             tokens = _matrix(data[coord], data, dims, [], ()).ravel()
-            shown = (f" {show_spaces(shorten(token))}" if token else "" for token in tokens)
+            shown = (f" {_beside_a_number(token)}" if token else "" for token in tokens)
             labels = [label + token for label, token in zip(labels, shown, strict=True)]
     if "generated" in data.coords and data["generated"].dims and set(data["generated"].dims) <= set(dims):
         marks = _matrix(data["generated"], data, dims, [], ()).ravel()
@@ -146,6 +158,12 @@ def _side(data: xr.Dataset, dims: list[Hashable], used: Any) -> Side:
     kept = np.flatnonzero(used)
     whole = [f"{panels[i]} {labels[i]}" if depth else labels[i] for i in kept]
     return Side(dims, kept, whole, [panels[i] for i in kept if depth])
+
+
+def _beside_a_number(token: str) -> str:
+    """A token that would read as more of the position's number is quoted."""
+    shown = show_spaces(shorten(token))
+    return f'"{shown}"' if _NUMERIC.match(token) else shown
 
 
 def _name(prefix: str, value: Any) -> str:
@@ -171,6 +189,7 @@ def describe(data: xr.Dataset | xr.DataArray, names: Sequence[Hashable], bare: C
 def measured(data: xr.Dataset | xr.DataArray) -> str:
     """The target less any versus, each as its token if all the prompts have the same."""
     tokens = {name: set(data[name].values.flat) - {""} for name in ("target", "versus") if name in data.coords}
+    tokens = {name: each for name, each in tokens.items() if len(each) == 1 or name not in data.dims}  # an axis says it
     return " − ".join(show_spaces(str(*each)) if len(each) == 1 else name for name, each in tokens.items())
 
 

@@ -4,17 +4,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
+from einops import rearrange
 
 from entoscope.plots import style
-from entoscope.plots.arrange import arrange, describe
-from entoscope.plots.heatmap import BLUES, heatmap, numbers, places
+from entoscope.plots.arrange import arrange, describe, slices, with_member_names
+from entoscope.plots.heatmap import BLUES, heatmap, numbers, places, require_drawable
+from entoscope.plots.models import with_model_names
+from entoscope.plots.panels import panels
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 
 def plot_attention(pattern: xr.DataArray) -> "Figure":
-    """One head's pattern for one prompt, or a `causal_mask`: a row for each query, a column for each key.
+    """One prompt's pattern, or a `causal_mask`: a row for each query, a column for each key, a panel for each head.
 
     Example:
         >>> cache = es.record("gpt2", "Hello world", "attn.pattern", layer=4)
@@ -27,8 +30,17 @@ def plot_attention(pattern: xr.DataArray) -> "Figure":
     if pattern.sizes.get("prompt", 1) > 1:
         raise ValueError(f"This pattern has {pattern.sizes['prompt']} prompts. Select one, as in .sel(prompt=0).")
     is_mask, values = pattern.dtype == bool, pattern.astype(float).rename("attention").compute()
-    grid = arrange(values.to_dataset(), values.notnull(), "key_position", None)
-    z = grid.values(grid.data["attention"])
+    several = [str(dim) for dim, size in values.sizes.items() if size > 1 and dim != "key_position"]
+    apart = [dim for dim in several if dim != "position"] if "position" in several else []
+    grid = arrange(values.to_dataset(), values.notnull().any(apart), "key_position", None)
+    z, names = grid.values(grid.data["attention"], *apart), []
+    if apart:
+        z = rearrange(z, "query key ... -> (...) query key")
+        require_drawable(z.shape[0] * z.shape[1], z.shape[2])
+        named, lists = with_member_names(with_model_names(values), apart)
+        names = [", ".join(describe(each, apart, bare=lists)) for each in slices(named, apart)]
+        held = np.flatnonzero(~np.isnan(z).all((1, 2)))
+        z, names = z[held], [names[i] for i in held]
     shown = np.where(z > 0, "may attend", "masked") if is_mask else numbers(z)
     labels = None if is_mask else np.where(z >= 0.05, numbers(z, ".2f"), "")
     colours = {"colorscale": BLUES, "zmin": 0, "zmax": 1, "showscale": not is_mask}
@@ -37,8 +49,13 @@ def plot_attention(pattern: xr.DataArray) -> "Figure":
     is_cross = describe(grid.data, ["site"]) == ["cross.pattern"]
     title = f"{'Cross-attention' if is_cross else 'Attention'}: {facts}".rstrip(": ")
     title = "Attention mask: dark where a position may attend" if is_mask else title
-    spec = heatmap(grid, title, z, places(grid) + "<br>" + shown.astype(object), labels, colours, down=True)
-    if is_cross:
-        spec["layout"]["xaxis"]["title"]["text"] += " in the encoder's prompt"
-        spec["layout"]["yaxis"]["title"]["text"] += " in the decoder" * bool(grid.rows.dims)
+    hover = places(grid) + "<br>" + shown.astype(object)
+    if apart:
+        spec = panels(grid, title, names, z, hover, labels, colours)
+    else:
+        spec = heatmap(grid, title, z, hover, labels, colours, down=True)
+    for name, axis in spec["layout"].items():
+        if is_cross and name.startswith(("xaxis", "yaxis")) and axis["title"]["text"]:
+            where = " in the decoder" if name[0] == "y" else " in the encoder's prompt"
+            axis["title"]["text"] += "<br>" * bool(apart) + where
     return style.figure(spec)

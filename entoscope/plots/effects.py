@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _OF_PROMPTS = ("prompt", "prompt_length", "answer_length", "source_length", "answer", "target", "versus")
 _UNSAID = (*_OF_PROMPTS, *TOKEN_COORDS.values(), "site", "model", "model_name", "run")
+_MOST_SEEN = {"rows": 1200, "columns": 300}  # each then has about two pixels
+_STRONGEST = 30
 
 
 class Effects(NamedTuple):
@@ -30,7 +32,8 @@ def plot_effects(result: xr.Dataset | xr.DataArray, x: Dims = None, y: Dims = No
     """The `effect` of `patch`, or an array made from it: a grid that diverges around zero, or a line.
 
     `x` and `y` each name one or more dimensions; those left over share the rows. Prompts are averaged, unless one of
-    them names `prompt`.
+    them names `prompt`. Of over 300 columns or 1,200 rows, the 30 strongest are drawn. Any labelled array of numbers
+    may stand for `result`.
 
     Example:
         >>> ablation = es.place(0, "attn.z", layer=[10, 11])
@@ -39,9 +42,16 @@ def plot_effects(result: xr.Dataset | xr.DataArray, x: Dims = None, y: Dims = No
         'Effect on the log probability: ␣Paris'
     """
     effects = lay_out(result, x, y)
-    grid, z, quantity, title, subtitle = effects
-    is_line = len(grid.rows.dims + grid.columns.dims) == 1 and not y
-    return style.figure(_line(effects) if is_line else diverging(grid, title, z, quantity, subtitle))
+    if len(effects.grid.rows.dims + effects.grid.columns.dims) == 1 and not y:
+        return style.figure(_line(effects))
+    is_change = isinstance(result, xr.Dataset) or result.name == "effect"
+    signed = bool((effects.z < 0).any()) or (is_change and result.attrs.get("metric") != "kl")
+    grid, z, quantity, title, subtitle = _strongest(effects)
+    spec = diverging(grid, title, z, quantity, subtitle, signed=signed)
+    for axis, shown, whole in zip(("yaxis", "xaxis"), z.shape, effects.z.shape, strict=True):
+        if shown < whole:  # a skipped label could not be told from its neighbours
+            spec["layout"][axis]["dtick"] = 1
+    return style.figure(spec)
 
 
 def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
@@ -52,18 +62,24 @@ def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
             "as result.effect.mean('prompt')."
         )
     values, facts = values.astype(float).compute(), []
-    quantity, metric = str(values.name or "effect"), result.attrs.get("metric")
+    quantity, metric = str(values.name or "effect").replace("_", " "), result.attrs.get("metric")
     title = with_metric(quantity.capitalize(), result)
     title += f": {what}" if (what := measured(values)) else ""
     if "baseline" in getattr(result, "data_vars", ()) and metric != "kl" and result.sizes.get("model", 1) == 1:
         facts.append(f"{'mean ' * (result['baseline'].size > 1)}baseline {float(result['baseline'].mean()):.3g}")
+    exists = _not_padding(values)
     if values.sizes.get("prompt", 1) > 1 and "prompt" not in (*listed(x), *listed(y)):
         counts = values.count("prompt").values
         most = int(counts.max(initial=0))
         facts.insert(0, f"mean of {'up to ' * bool((counts[counts > 0] < most).any())}{most} prompt{'s' * (most != 1)}")
-        values = _averaged(values)
+        values, exists = _averaged(values), exists.any("prompt")
     facts += ["first-order estimates"] * (result.attrs.get("method") == "gradient")
-    grid = arrange(values.to_dataset(name="effect"), values.notnull(), x, y)
+    grid = arrange(values.to_dataset(name="effect"), exists, x, y)
+    for axis, (name, most) in enumerate(_MOST_SEEN.items()):
+        held = ~np.isnan(grid.values(grid.data["effect"])).all(1 - axis)
+        if held.size > most and held.mean() < 0.5:
+            grid = grid._replace(**{name: getattr(grid, name).take(np.flatnonzero(held))})
+            facts.append(f"{held.size - held.sum():,} empty {name} left out")
     chosen = [name for name in grid.data.coords if name not in _UNSAID]
     subtitle = ", ".join([*model_of(grid.data, result.attrs), *describe(grid.data, ["site", *chosen]), *facts])
     return Effects(grid, grid.values(grid.data["effect"]), quantity, title, subtitle)
@@ -72,6 +88,31 @@ def lay_out(result: Any, x: Dims = None, y: Dims = None) -> Effects:
 def with_metric(quantity: str, result: xr.Dataset | xr.DataArray) -> str:
     metric = str(result.attrs.get("metric", "")).replace("_", " ")
     return quantity + {"": "", "kl": " as KL divergence"}.get(metric, f" on the {metric}")
+
+
+def _not_padding(values: xr.DataArray) -> xr.DataArray:
+    """Cells that a sweep skipped count, so that its grid lines up with the full one."""
+    held = values.notnull()
+    if values.sizes.get("model", 1) > 1 or not held.any():  # a join pads the smaller models
+        return held
+    exists = xr.ones_like(held)
+    for name in (name for name in TOKEN_COORDS.values() if name in values.coords):
+        exists &= values[name].variable.fillna("") != ""
+    return exists | held
+
+
+def _strongest(effects: Effects) -> Effects:
+    """A browser drops cells that are thinner than a pixel, whatever their values."""
+    for axis, (name, most) in enumerate(_MOST_SEEN.items()):
+        if (count := effects.z.shape[axis]) > most:
+            strength = np.nan_to_num(np.abs(effects.z), nan=-1).max(1 - axis)
+            best = np.sort(np.argsort(-strength, kind="stable")[:_STRONGEST])
+            effects = effects._replace(
+                grid=effects.grid._replace(**{name: getattr(effects.grid, name).take(best)}),
+                z=effects.z.take(best, axis),
+                subtitle=f"the {_STRONGEST} strongest of {count:,} {name}, {effects.subtitle}".removesuffix(", "),
+            )
+    return effects
 
 
 def _averaged(values: xr.DataArray) -> xr.DataArray:

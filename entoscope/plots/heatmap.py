@@ -15,7 +15,8 @@ MOST_CELLS = 500_000
 # It passes quickly through the shades on which neither dark nor white text reads well.
 BLUES = [[0.0, "#f7fbff"], [0.25, "#c6dbef"], [0.52, "#80b8dc"], [0.62, "#2b76b9"], [1.0, "#08306b"]]
 
-_CHARACTER, _ROW = 7.2, 24  # pixels
+_CHARACTER, _ROW, _WIDEST_UNLABELLED = 7.2, 24, 1200  # pixels
+_MOST_NUMBERS_ACROSS = 40
 
 
 def heatmap(
@@ -52,7 +53,9 @@ def heatmap(
         longest = 3 if labels is None else max(cell_len(style.shorten(label)) for label in labels.flat)
         margins = 190 + _CHARACTER * max(map(cell_len, grid.rows.labels))
         headings = 120 + max(9 * cell_len(title), 7 * cell_len(subtitle))
-        size["width"] = int(max(margins + columns * (_CHARACTER * longest + 12), headings, 480))
+        cells = columns * (_CHARACTER * longest + 12)
+        cells = min(cells, _WIDEST_UNLABELLED) if labels is None else cells
+        size["width"] = int(max(margins + cells, headings, 480))
     tall = size["height"] > 1000  # read by scrolling down, so the first row and the column labels go on top
     trace["colorbar"] = {"thickness": 14, "len": min(320, size["height"] - 140), "lenmode": "pixels"}
     trace["colorbar"] |= {"y": 1, "yanchor": "top", "outlinewidth": 0} | colours.get("colorbar", {})
@@ -84,13 +87,16 @@ def _add_panels(layout: Spec, panels: list[str]) -> None:
     style.make_room_for_headings(layout)
 
 
-def diverging(grid: Grid, title: str, z: np.ndarray, quantity: str, subtitle: str) -> Spec:
-    """Red below zero and blue above. Cells that are next to nothing have no label."""
+def diverging(grid: Grid, title: str, z: np.ndarray, quantity: str, subtitle: str, *, signed: bool = True) -> Spec:
+    """Red below zero, if `signed`, and blue above. Cells that are next to nothing have no label."""
     hover, limit = places(grid), largest(z)
     labels = np.where(np.abs(z) >= limit / 20, numbers(z, decimals(z)), "")
-    colours = {"colorscale": "RdBu", "zmin": -limit, "zmax": limit, "zmid": 0}
+    too_wide = z.size <= MOST_LABELS and z.shape[1] > _MOST_NUMBERS_ACROSS  # a larger grid is labelled only on zooming
+    colours: Spec = {"colorscale": "RdBu", "zmin": -limit, "zmid": 0} if signed else {"colorscale": BLUES, "zmin": 0}
+    colours["zmax"] = limit
     colours["colorbar"] = {"title": {"text": style.as_text(quantity), "side": "right"}}
-    return heatmap(grid, title, z, hover + "<br>" + numbers(z, ".4g"), labels, colours, subtitle=subtitle)
+    hover = hover + "<br>" + numbers(z, ".4g")
+    return heatmap(grid, title, z, hover, None if too_wide else labels, colours, subtitle=subtitle)
 
 
 def signed_colours(values: Any) -> list[str]:
@@ -106,13 +112,17 @@ def decimals(z: np.ndarray) -> str:
     return f"z.{max(2, 1 - math.floor(math.log10(largest(z))))}f"
 
 
+def require_drawable(rows: int, columns: int) -> None:
+    if rows * columns > MOST_CELLS:
+        raise ValueError(
+            f"A grid of {rows:,} by {columns:,} cells is more than the {MOST_CELLS:,} that a browser can draw. Select "
+            "a part of it first."
+        )
+
+
 def places(grid: Grid) -> np.ndarray:
     """Each cell's row and column in words, as markup for its hover."""
-    if len(grid.rows.labels) * len(grid.columns.labels) > MOST_CELLS:
-        raise ValueError(
-            f"A grid of {len(grid.rows.labels):,} by {len(grid.columns.labels):,} cells is more than the "
-            f"{MOST_CELLS:,} that a browser can draw. Select a part of it first."
-        )
+    require_drawable(len(grid.rows.labels), len(grid.columns.labels))
     rows, columns = (
         np.array([style.as_text(f"{side.title} {label}") if side.dims else "" for label in side.labels], dtype=object)
         for side in (grid.rows, grid.columns)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _PNG_SCALE = 3  # 288 dots to the inch
+_LONGEST_BY_DEFAULT = 6_000  # dots
+_AROUND_A_GRID = 350  # pixels, with long labels
 _LONGEST, _LARGEST = 65_535, 16_384**2  # a browser's canvas, in dots
 
 
@@ -25,7 +27,8 @@ def save_figure(
 ) -> None:
     """Write a figure as .png, .svg, .pdf or .html, with no network. The pictures need kaleido and Chrome or Chromium.
 
-    `width` and `height` are in pixels of 1/96 inch, and a PNG has three dots to each. By default they are the figure's.
+    `width` and `height` are in pixels of 1/96 inch, and a PNG has three dots to each. By default they are the figure's,
+    and a large PNG has fewer dots to each, down to one, to stay within 6,000.
 
     Example:
         >>> from pathlib import Path
@@ -57,12 +60,29 @@ def save_figure(
         save_html(figure, path)
         return
     options = {"width": figure.layout.width or 700, "height": figure.layout.height or 500}
+    for name, cells in _cells(figure).items():  # a browser drops cells that are thinner than a pixel
+        least = cells + min(cells, _AROUND_A_GRID)
+        if size.get(name, least) < least:
+            what = "columns" if name == "width" else "rows"
+            raise ValueError(
+                f"{name}={size[name]} would lose some of this grid's {cells:,} {what}. "
+                f"Give {least:,} or more, or draw a part of it."
+            )
+        options[name] = max(options[name], least)
+    if kind == "png" and width is None and height is None:
+        scale = min(scale, max(_LONGEST_BY_DEFAULT / max(options.values()), 1))
     dots = [round(options[name] * scale) for name in given]
     if kind == "png" and (max(dots) > _LONGEST or dots[0] * dots[1] > _LARGEST):
         raise ValueError(f"A PNG of {dots[0]:,} by {dots[1]:,} dots is more than a browser draws. Use .svg or .pdf.")
     picture = _drawn(figure, options | {"format": kind, "scale": scale})
     with replacing(Path(path)) as (draft,):
         draft.write_bytes(picture)
+
+
+def _cells(figure: "Figure") -> dict[str, int]:
+    """The most cells that any grid has across and down."""
+    grids = [each for each in figure.select_traces({"type": "heatmap"}) if each.x is not None and each.y is not None]
+    return {"width": max(len(each.x) for each in grids), "height": max(len(each.y) for each in grids)} if grids else {}
 
 
 def _drawn(figure: "Figure", options: dict[str, Any]) -> bytes:

@@ -11,7 +11,7 @@ from rich.cells import cell_len, set_cell_size
 
 from entoscope.errors import require_count
 from entoscope.plots import style
-from entoscope.plots.arrange import SCALARS, TOKEN_COORDS, describe, slices
+from entoscope.plots.arrange import SCALARS, TOKEN_COORDS, describe, slices, with_member_names
 from entoscope.plots.heatmap import BLUES, largest
 from entoscope.plots.models import model_of, with_model_names
 from entoscope.plots.style import Spec
@@ -103,7 +103,8 @@ def _require_room(tokens: xr.DataArray, values: xr.DataArray) -> None:
 
 def _sections(data: Any, inner: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     dims = [dim for dim in data.dims if dim not in inner]
-    return ((", ".join(describe(part, dims)), part) for part in slices(data.compute(), dims))
+    data, lists = with_member_names(data, dims)
+    return ((", ".join(describe(part, dims, bare=lists)), part) for part in slices(data.compute(), dims))
 
 
 def _prompts(values: xr.DataArray, along: str) -> Iterator[Passage]:

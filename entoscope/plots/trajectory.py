@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from entoscope.plots import style
-from entoscope.plots.arrange import Dims, describe, listed, slices, title_of
+from entoscope.plots.arrange import Dims, describe, listed, slices, title_of, with_member_names
 from entoscope.plots.bootstrap import mean_with_band
 from entoscope.plots.effects import with_metric
 from entoscope.plots.lens import require_result
@@ -98,11 +98,12 @@ def _traces(panels: list[xr.DataArray], x: str, dims: list[str], value: str) -> 
     """Bands, then the lines over them. A line has one colour and one entry in the legend for all the panels."""
     bands, lines, known = [], [], dict[tuple[int, str], int]()
     for number, panel in enumerate(panels):
+        panel, lists = with_member_names(panel, dims)
         for i, each in enumerate(slices(panel, dims)):
             middle, *bounds = each.transpose("bound", x).values
             if np.isnan(middle).all():
                 continue
-            facts = describe(each, list(dict.fromkeys([*dims, "target"])), bare=("token_set", "mark"))
+            facts = describe(each, list(dict.fromkeys([*dims, "target"])), bare=("token_set", "mark", *lists))
             name, places = ", ".join(facts).removeprefix("target ") or value, _places(each[x])
             is_new, colour = (i, name) not in known, known.setdefault((i, name), len(known))
             shared = {"xaxis": f"x{number + 1}", "legendgroup": str(colour)}
