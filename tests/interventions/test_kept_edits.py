@@ -55,9 +55,11 @@ def test_a_cache_stands_for_its_prompts_and_edits(way, tmp_path):
 
 
 def test_later_changes_to_the_array_do_not_reach_the_cache():
-    edit = place(read(layer=1, position=0).copy(), RESID, layer=1, position=OWN.copy())
+    source = read(layer=1, position=0).copy()
+    edit = place(source, RESID, layer=1, position=OWN.copy())
     cache = es.record(tiny.shared(), PROMPTS, replace=edit)
-    edit.values[:] = 0
+    source.values[:] = 0  # a placed array is a read-only view of it
+    assert not edit.values.any()
     edit["position"].values[:] = 0
     np.testing.assert_array_equal(record(cache), es.activations(cache, RESID))
 
