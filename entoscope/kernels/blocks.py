@@ -16,7 +16,7 @@ _MOST_MEMBERS = 32
 
 def block_columns(width: int, at_least: int, device: torch.device) -> Int[Tensor, "block member"]:
     """Those of each block in tiles of up to this width. There are `at_least` that many blocks, if there can be."""
-    members = min(2 ** int(math.log2(max(width // at_least, 1))), _MOST_MEMBERS)
+    members = min(2 ** int(math.log2(max(width // max(at_least, _LANES), 1))), _MOST_MEMBERS)
     columns = torch.arange(width + -width % (members * _LANES), device=device)
     return rearrange(columns, "(stretch member lane) -> (stretch lane) member", member=members, lane=_LANES)
 

@@ -18,9 +18,10 @@ from entoscope.kernels.sets import RunningMass, Sets, row_mass
 from entoscope.kernels.top_k import RunningTopK
 
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
-TILES = {"cpu": (512, 4096), "cuda": (32768, 16384)}
+TILES = {"cpu": (1024, 2048), "cuda": (32768, 16384)}
 _TILES_ALIVE = 8  # at most, with ranks, entropy and KL, and a margin
 _BLOCKS_PER_RANK = 4  # in a tile: fewer would open much of it, and more would take long to choose among
+_FEW_RANKS = 16
 _LEAST_SORTED_ROWS = 32  # fewer would be bound by reading the matrix
 
 TARGET_ANSWERS = ("target_logit", "target_probability", "target_log_probability", "target_rank")
@@ -59,7 +60,7 @@ class Query(NamedTuple):
 
 def reduce_vocabulary(vectors: Float[Tensor, "row width"], readout: Readout, query: Query) -> dict[str, Tensor]:
     """Answer `query` for each row. A row that is not finite costs nothing, and gets NaN and token -1."""
-    (tile_rows, tile_columns), vocab = _tile_shape(vectors.device), readout.matrix.vocab
+    (tile_rows, tile_columns), vocab = _tile_shape(vectors.device, query.top_k), readout.matrix.vocab
     if query.sorts:  # which holds the whole vocabulary, and so fewer rows
         tile_rows = min(max(tile_rows * tile_columns // vocab, _LEAST_SORTED_ROWS), tile_rows)
     (wanted,) = vectors.sum(1).isfinite().nonzero(as_tuple=True)
@@ -86,10 +87,12 @@ def _with_finite_bias(readout: Readout) -> Readout:
     return readout._replace(bias=readout.bias.clamp(min=MASKED))
 
 
-def _tile_shape(device: torch.device) -> tuple[int, int]:
+def _tile_shape(device: torch.device, top_k: int) -> tuple[int, int]:
     rows, columns = sized_for(device, TILES)
     if device.type == "cuda":
         rows = min(rows, max(free_memory(device) // (_TILES_ALIVE * 4 * columns), 64))
+    elif top_k > _FEW_RANKS:  # choosing them in each tile then outweighs a taller tile's faster product
+        rows, columns = max(rows // 2, 1), 2 * columns
     return rows, columns
 
 
