@@ -22,7 +22,9 @@ class RunningTopK:
         self._k, self._columns = k, columns
         self._peaks: Tensor  # the k highest so far
         self._to_beat: Tensor
-        self._kept: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        self._values: Tensor  # of the blocks that are kept
+        self._places: Tensor  # the row and first column of each
+        self._count = 0
 
     def update(self, blocks: Blocks, start: int) -> None:
         if not start:
@@ -30,7 +32,7 @@ class RunningTopK:
         self._peaks = torch.cat([self._peaks, blocks.peaks], 1).topk(self._k, sorted=False).values
         least = self._peaks.amin(1, keepdim=True)
         row, block = ((blocks.peaks >= least) & (blocks.peaks > self._to_beat)).nonzero(as_tuple=True)
-        self._kept.append((row, block, blocks.open(row, block), torch.full_like(row, start)))
+        self._keep(blocks.open(row, block), torch.stack([row, self._columns[block, 0] + start], 1))
         self._to_beat = self._to_beat.maximum(least)  # k earlier columns reach it, and they win a tie
 
     def _begin(self, tile: Float[Tensor, "row column"]) -> None:
@@ -38,13 +40,24 @@ class RunningTopK:
         self._first = tile[:, : self._k].clone()
         self._peaks = tile.new_full((len(tile), self._k), -math.inf)
         self._to_beat = (self._first if tile.shape[1] >= self._k else self._peaks).amin(1, keepdim=True)
+        room = 4 * self._k * len(tile)
+        self._values, self._places = tile.new_empty(room, self._columns.shape[1]), self._columns.new_empty(room, 2)
+
+    def _keep(self, values: Float[Tensor, "n member"], places: Int[Tensor, "n 2"]) -> None:
+        """In room that was set aside: a lasting allocation for each tile would stop the heap from reusing tiles."""
+        stop = self._count + len(values)
+        for room, new in ((self._values, values), (self._places, places)):
+            if stop > len(room):
+                room.resize_(2 * stop, room.shape[1])
+            room[self._count : stop] = new
+        self._count = stop
 
     def result(self) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
         """Values and columns, best first."""
-        row, block, values, start = map(torch.cat, zip(*self._kept, strict=True))
+        values, (row, start) = self._values[: self._count], self._places[: self._count].T
         floor = self._to_beat.clamp(min=torch.finfo(values.dtype).min)  # above the padding
         hit, member = (values >= floor[row]).nonzero(as_tuple=True)
-        column, seen = start[hit] + self._columns[block[hit], member], self._first.shape[1]
+        column, seen = start[hit] + self._columns[0, member], self._first.shape[1]
         keys = _pack(values[hit, member], column).masked_fill_(column < seen, _EMPTY)
         first = _pack(self._first, torch.arange(seen, device=row.device))
         best = torch.cat([first, _by_row(keys, row[hit], len(first), self._k)], 1).topk(self._k).values
