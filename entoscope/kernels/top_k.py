@@ -46,10 +46,10 @@ class RunningTopK:
     def _keep(self, values: Float[Tensor, "n member"], places: Int[Tensor, "n 2"]) -> None:
         """In room that was set aside: a lasting allocation for each tile would stop the heap from reusing tiles."""
         stop = self._count + len(values)
-        for room, new in ((self._values, values), (self._places, places)):
-            if stop > len(room):
-                room.resize_(2 * stop, room.shape[1])
-            room[self._count : stop] = new
+        if stop > len(self._values):
+            rooms = self._values, self._places
+            self._values, self._places = (torch.cat([room, room.new_empty(stop, room.shape[1])]) for room in rooms)
+        self._values[self._count : stop], self._places[self._count : stop] = values, places
         self._count = stop
 
     def result(self) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
