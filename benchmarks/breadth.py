@@ -84,9 +84,9 @@ def questions(setting: Setting) -> None:
 
     for k in (1, 100):
         race(f"{rows}, top {k}", lens("probability", top_k=k), peers(top_k=k), rounds=3)
-    for count in (1, 100):
-        asked = targets[:count]
-        ours, theirs = lens("target_probability", targets=asked), peers(top_k=None, targets=asked)
+    for count in (1, 10):
+        asked, sizes = targets[:count], [size // count for size in CHUNK_SIZES]  # it holds logits for each target
+        ours, theirs = lens("target_probability", targets=asked), peers(top_k=None, targets=asked, sizes=sizes)
         race(f"{rows}, {count} target{'s' * (count > 1)} with ranks", ours, theirs, rounds=3)
     theirs = [functools.partial(measures, size) for size in (32, 64, 256)]
     race(f"{rows}, entropy and KL", lens("kl", measures=["entropy", "kl"]), theirs, tolerance=1e-3, rounds=3)

@@ -1,7 +1,7 @@
 """The model, the text and TransformerLens's code for each job."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -61,7 +61,9 @@ class Setting:
         _, cache = self.bridge.run_with_cache(tokens, names_filter=names, stop_at_layer=len(self.layers))
         return torch.stack([cache[name] for name in names], dim=1)
 
-    def peer_readouts(self, vectors: Callable[[], Tensor], top_k: int = 5, **options: object) -> list[Work]:
+    def peer_readouts(
+        self, vectors: Callable[[], Tensor], top_k: int = 5, sizes: Sequence[int] = CHUNK_SIZES, **options: object
+    ) -> list[Work]:
         """`logit_readout` at each chunk size."""
 
         def read(size: int) -> Tensor:
@@ -69,7 +71,7 @@ class Setting:
                 self.bridge, vectors(), top_k=top_k, return_type="probs", chunk_size=size, **options
             ).values
 
-        return [functools.partial(read, size) for size in CHUNK_SIZES]
+        return [functools.partial(read, size) for size in sizes]
 
     def peer_lenses(self, tokens: Tensor) -> list[Work]:
         """`logit_lens`, and the same by hand from `run_with_cache`."""
