@@ -23,16 +23,11 @@ def block_columns(width: int, at_least: int, device: torch.device) -> Int[Tensor
 
 class Blocks:
     def __init__(self, tile: Float[Tensor, "row column"], columns: Int[Tensor, "block member"]) -> None:
-        self.tile, self._columns, members = tile, columns, columns.shape[1]
+        self.tile, members = tile, columns.shape[1]
         if missing := -tile.shape[1] % (members * _LANES):
             tile = functional.pad(tile, (0, missing), value=-math.inf)
-        self._values = tile.unflatten(1, (-1, members, _LANES))
+        self._values = tile.view(len(tile), -1, members, _LANES)
         self.peaks = self._values.amax(2).flatten(1)
 
     def open(self, row: Int[Tensor, " n"], block: Int[Tensor, " n"]) -> Float[Tensor, "n member"]:
         return self._values[row, block // _LANES, :, block % _LANES]
-
-    def best(self) -> tuple[Float[Tensor, "row 1"], Int[Tensor, "row member"]]:
-        """Each row's maximum, and some columns of which one has it."""
-        peak, block = self.peaks.max(1, keepdim=True)
-        return peak, self._columns.index_select(0, block[:, 0]).clamp_(max=self.tile.shape[1] - 1)

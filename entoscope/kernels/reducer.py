@@ -1,20 +1,19 @@
 """Everything that a lens reports, from one tiled pass over the vocabulary. Memory is bounded by the tile."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from einops import reduce
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from entoscope.kernels.blocks import Blocks, block_columns
-from entoscope.kernels.devices import free_memory, has_float64, sized_for
+from entoscope.kernels.devices import free_memory, sized_for
 from entoscope.kernels.product import Product
 from entoscope.kernels.ranks import MANY_TARGETS, RunningRanks, SortedRanks
 from entoscope.kernels.readout import MASKED, Readout
 from entoscope.kernels.sets import RunningMass, Sets, row_mass
+from entoscope.kernels.softmax import RunningSoftmax, expectation
 from entoscope.kernels.top_k import RunningTopK
 
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
@@ -124,7 +123,7 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
         targets = query.targets.clamp(min=0)
         ranks = SortedRanks(spans[-1].stop, targets) if query.sorts else RunningRanks(logits, targets)
     divergence = query.reference and _RunningDivergence(query.reference, columns)
-    softmax, needs_logs = _RunningSoftmax(), bool(query.entropy or divergence)
+    softmax, needs_logs = RunningSoftmax(), bool(query.entropy or divergence)
     entropies, masses = [], RunningMass()
     for span in spans:
         tile = logits(span)
@@ -134,9 +133,9 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
         top.update(blocks, span.start)
         weights = softmax.update(blocks, keep_tile=needs_logs)
         if query.sets is not None:
-            masses.update(query.sets.mass(weights, span), *softmax.latest())
+            masses.update(query.sets.mass(weights.values, span), weights.peak, weights.of_peak)
         if query.row_sets is not None:
-            masses.update(row_mass(weights, query.row_sets - span.start), *softmax.latest())
+            masses.update(row_mass(weights.values, query.row_sets - span.start), weights.peak, weights.of_peak)
         if divergence:
             divergence.update(softmax, span)
         if query.entropy:
@@ -156,48 +155,12 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
     if query.row_sets is not None:
         results["set_probability"].masked_fill_((query.row_sets < 0).all(2), math.nan)
     if query.entropy:
-        results["entropy"] = _expectation(log_share, torch.stack(entropies) - log_share)[:, 0]
+        results["entropy"] = expectation(log_share, torch.stack(entropies) - log_share)[:, 0]
     if divergence:
         results["kl"] = divergence.result(log_share)[:, 0]
     broken = log_share.isnan().any(0)  # an overflow on the way
     results = {name: x.masked_fill(broken if x.ndim > 1 else broken[:, 0], math.nan) for name, x in results.items()}
     return {"token": token.masked_fill(broken, -1)} | results
-
-
-class _RunningSoftmax:
-    """A tile's best logit and its weight give the tile's log-sum-exp, with no further pass."""
-
-    def __init__(self) -> None:
-        self._peaks: list[Tensor] = []
-        self._log_weights: list[Tensor] = []
-        self._below_peak: Any = None
-
-    def update(self, blocks: Blocks, *, keep_tile: bool) -> Float[Tensor, "row column"]:
-        """The tile's softmax, in its place unless it is kept for `expected_log`."""
-        tile, (peak, around) = blocks.tile, blocks.best()
-        self._peaks.append(peak)
-        weights = torch.empty_like(tile) if keep_tile else tile  # in place, it stays in cache
-        torch.softmax(tile, 1, out=weights)
-        self._log_weights.append(weights.gather(1, around).amax(1, keepdim=True).log_())
-        self._below_peak = tile.sub_(peak) if keep_tile else None
-        return weights
-
-    def latest(self) -> tuple[Float[Tensor, "row 1"], Float[Tensor, "row 1"]]:
-        """The latest tile's best logit, and the log of its weight."""
-        return self._peaks[-1], self._log_weights[-1]
-
-    def expected_log(self, weights: Float[Tensor, "row column"]) -> Float[Tensor, "row 1"]:
-        """The mean log of the latest tile's softmax, under `weights` that add up to 1. It overwrites them."""
-        return weights.mul_(self._below_peak).sum(1, keepdim=True) + self._log_weights[-1]
-
-    def result(self) -> tuple[Float[Tensor, "tile row 1"], Callable[[Tensor], Tensor]]:
-        """The log of each tile's share of the probability, and a function from logits to log-probabilities."""
-        peaks = torch.stack(self._peaks)
-        peaks = peaks.double() if has_float64(peaks.device) else peaks  # which saves only the last digit
-        highest = peaks.amax(0)
-        log_mass = (peaks - highest) - torch.stack(self._log_weights)
-        log_total = log_mass.logsumexp(0)
-        return log_mass - log_total, lambda logit: (logit - highest) - log_total
 
 
 class _RunningDivergence:
@@ -206,18 +169,14 @@ class _RunningDivergence:
     def __init__(self, reference: Reference, columns: Int[Tensor, "block member"]) -> None:
         states, self._index = reference.state_of_row.unique(return_inverse=True)
         self._logits = _with_finite_bias(reference.readout).bind(reference.states[states])
-        self._softmax, self._columns = _RunningSoftmax(), columns
+        self._softmax, self._columns = RunningSoftmax(), columns
         self._within_tiles: list[Tensor] = []
 
-    def update(self, lens: _RunningSoftmax, span: slice) -> None:
+    def update(self, lens: RunningSoftmax, span: slice) -> None:
         weights = self._softmax.update(Blocks(self._logits(span), self._columns), keep_tile=True)
-        cross = lens.expected_log(weights.index_select(0, self._index))
+        cross = lens.expected_log(weights.take(self._index))
         self._within_tiles.append(self._softmax.expected_log(weights)[self._index] - cross)
 
     def result(self, lens_log_share: Float[Tensor, "tile row 1"]) -> Float[Tensor, "row 1"]:
         log_share = self._softmax.result()[0][:, self._index]
-        return _expectation(log_share, torch.stack(self._within_tiles) + (log_share - lens_log_share)).clamp(min=0)
-
-
-def _expectation(log_share: Float[Tensor, "tile row 1"], value: Float[Tensor, "tile row n"]) -> Float[Tensor, "row n"]:
-    return reduce(log_share.exp() * value, "tile row n -> row n", "sum")
+        return expectation(log_share, torch.stack(self._within_tiles) + (log_share - lens_log_share)).clamp(min=0)

@@ -63,12 +63,12 @@ class RunningMass:
         self._state: tuple[Tensor, Tensor] | None = None
 
     def update(
-        self, mass: Float[Tensor, "row set"], peak: Float[Tensor, "row 1"], log_weight: Float[Tensor, "row 1"]
+        self, mass: Float[Tensor, "row set"], peak: Float[Tensor, "row 1"], of_peak: Float[Tensor, "row 1"]
     ) -> None:
-        """`mass` is under the tile's own softmax, in which its highest logit, `peak`, has `log_weight`."""
+        """`mass` is a sum of weights, among which the tile's highest logit, `peak`, has `of_peak`."""
         total, before = self._state or (torch.zeros_like(mass), peak)
         highest = before.maximum(peak)
-        total.mul_((before - highest).exp()).addcmul_(mass, (peak - highest).exp() / log_weight.exp())
+        total.mul_((before - highest).exp()).addcmul_(mass, (peak - highest).exp() / of_peak)
         self._state = total, highest
 
     def result(self, best_probability: Float[Tensor, "row 1"]) -> Float[Tensor, "row set"]:

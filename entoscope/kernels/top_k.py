@@ -20,25 +20,39 @@ class RunningTopK:
 
     def __init__(self, k: int, columns: Int[Tensor, "block member"]) -> None:
         self._k, self._columns = k, columns
-        self._peaks: Tensor  # the k highest so far
+        self._peaks: Tensor  # k of the highest, when the bar was last raised
+        self._lately: Tensor  # the highest since then, for each place that a block has in a tile
         self._to_beat: Tensor
         self._values: Tensor  # of the blocks that are kept
         self._places: Tensor  # the row and first column of each
-        self._count = 0
+        self._count = self._passed = 0
 
     def update(self, blocks: Blocks, start: int) -> None:
         if not start:
             self._begin(blocks.tile)
-        self._peaks = torch.cat([self._peaks, blocks.peaks], 1).topk(self._k, sorted=False).values
-        least = self._peaks.amin(1, keepdim=True)
-        row, block = ((blocks.peaks >= least) & (blocks.peaks > self._to_beat)).nonzero(as_tuple=True)
+        peaks, lately = blocks.peaks, self._lately[:, : blocks.peaks.shape[1]]
+        torch.maximum(lately, peaks, out=lately)
+        wanted = peaks > self._to_beat
+        self._passed += int(wanted.count_nonzero())
+        if self._passed > self._peaks.numel():
+            wanted &= peaks >= self._raise_bar()
+        row, block = wanted.nonzero(as_tuple=True)
         self._keep(blocks.open(row, block), torch.stack([row, self._columns[block, 0] + start], 1))
+
+    def _raise_bar(self) -> Float[Tensor, "row 1"]:
+        """This costs more than opening a few blocks in vain, so it waits until about k a row have passed the bar."""
+        self._peaks = torch.cat([self._peaks, self._lately], 1).topk(self._k, sorted=False).values
+        self._lately.fill_(-math.inf)
+        self._passed = 0
+        least = self._peaks.amin(1, keepdim=True)
         self._to_beat = self._to_beat.maximum(least)  # k earlier columns reach it, and they win a tie
+        return least
 
     def _begin(self, tile: Float[Tensor, "row column"]) -> None:
         """The first k columns are always candidates, so that a row of ties has no others."""
         self._first = tile[:, : self._k].clone()
         self._peaks = tile.new_full((len(tile), self._k), -math.inf)
+        self._lately = tile.new_full((len(tile), len(self._columns)), -math.inf)
         self._to_beat = (self._first if tile.shape[1] >= self._k else self._peaks).amin(1, keepdim=True)
         room = 4 * self._k * len(tile)
         self._values, self._places = tile.new_empty(room, self._columns.shape[1]), self._columns.new_empty(room, 2)
@@ -54,6 +68,8 @@ class RunningTopK:
 
     def result(self) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
         """Values and columns, best first."""
+        if self._passed:
+            self._raise_bar()
         values, (row, start) = self._values[: self._count], self._places[: self._count].T
         floor = self._to_beat.clamp(min=torch.finfo(values.dtype).min)  # above the padding
         hit, member = (values >= floor[row]).nonzero(as_tuple=True)
