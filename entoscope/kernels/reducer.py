@@ -17,7 +17,7 @@ from entoscope.kernels.softmax import RunningSoftmax, expectation
 from entoscope.kernels.top_k import RunningTopK
 
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
-TILES = {"cpu": (1024, 2048), "cuda": (32768, 16384)}
+TILES = {"cpu": (2048, 1024), "cuda": (32768, 16384)}
 _TILES_ALIVE = 8  # at most, with ranks, entropy and KL, and a margin
 _BLOCKS_PER_RANK = 4  # in a tile: fewer would open much of it, and more would take long to choose among
 _FEW_RANKS = 16

@@ -25,6 +25,7 @@ from entoscope.model.passes import Runner, caller_logits, our_forwards
 from entoscope.model.provenance import published_as
 from entoscope.model.speedups import faster_forwards
 from entoscope.model.taps import Batch
+from entoscope.model.unwrapped import Unwrapped
 from entoscope.model.user_code import find_user_code
 
 
@@ -32,6 +33,7 @@ class _Copy(NamedTuple):
     anatomy: Anatomy
     twins: dict[int, nn.Module]
     forwards: dict[nn.Module, Any]
+    unwrapped: Unwrapped | None
 
 
 class _Memory:
@@ -101,14 +103,17 @@ def _from_object(model: nn.Module, inner: Any, device: torch.device | None, memo
         memory.state = memory.copy = None  # so that two copies are never held
         with torch.inference_mode(next(inner.parameters()).is_inference()):  # such weights can be wrapped nowhere else
             plain, twins, widened = copying.plain_copy(inner)
-            anatomy = wrapping.anatomy_of(plain if device is None else plain.to(device), name)
+            plain = plain if device is None else plain.to(device)
+            unwrapped = Unwrapped.of(plain, inner.dtype)
+            anatomy = wrapping.anatomy_of(plain, name)
         copied = wrapping.named_modules(anatomy.model)
         forwards = our_forwards(anatomy, inner.dtype, copied, faster_forwards(copied), wide_weights=widened)
-        memory.findings, memory.copy = _findings(name, anatomy, inner), _Copy(anatomy, twins, forwards)
+        memory.findings, memory.copy = _findings(name, anatomy, inner), _Copy(anatomy, twins, forwards, unwrapped)
         memory.state = state
-    anatomy, twins, forwards = memory.copy
+    anatomy, twins, forwards, unwrapped = memory.copy
     # A patched forward may call the caller's own modules, so they must not be training either.
-    runner = Runner(anatomy, inner.dtype, modules if user_code.places else (), forwards, memory.lock, user_code, twins)
+    in_use = modules if user_code.places else ()
+    runner = Runner(anatomy, inner.dtype, in_use, forwards, memory.lock, user_code, twins, unwrapped)
     return Model(runner, memory.findings, functools.partial(_own_logits, model, modules, runner))
 
 

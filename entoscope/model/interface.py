@@ -20,6 +20,7 @@ from entoscope.model.identity import Identity
 from entoscope.model.passes import Runner
 from entoscope.model.sources import Sources
 from entoscope.model.taps import Batch, Start, Tap
+from entoscope.model.unwrapped import LEAST_FUSED, Route
 from entoscope.sites import BLOCK_OUTPUT, EXPERT_WEIGHTS, ROUTER, SITES, Site
 from entoscope.text.encoder import Encoder, HasTokenizer
 
@@ -70,7 +71,8 @@ class Model(HasTokenizer):
         """What a cache keeps about its model."""
         unusual: dict[str, Any] = {"hooks": self.hooks} if self.hooks else {}
         unusual |= {} if self._anatomy.is_summed else {"normed_stream": True}
-        headless = [layer for layer in range(self.n_layers) if self._anatomy.point(SITES["attn.z"], layer) is None]
+        point, heads = self._anatomy.point, SITES["attn.z"]
+        headless = list(self.once("headless", lambda: [i for i in range(self.n_layers) if point(heads, i) is None]))
         unusual |= {"layers_without_heads": headless} if headless else {}
         return {
             "model": self.name,
@@ -150,7 +152,17 @@ class Model(HasTokenizer):
         batch = self._with_sources(batch)
         if self.hooks and self._has_unseen_hooks:
             self._compare_with_own(batch, user_hooks=True)
-        return self._runner.run(batch, taps, late_patterns=self._found.late_patterns, **options)
+        route = self._route(batch.tokens.shape[1])
+        return self._runner.run(batch, taps, late_patterns=self._found.late_patterns, route=route, **options)
+
+    def _route(self, queries: int) -> Route:
+        """The fastest that has been shown to give what the bridge does. The caller's hooks lie on the bridge."""
+        if (unwrapped := self._runner.unwrapped) and not self.hooks:
+            routes: list[Route] = ["fused"] if queries >= LEAST_FUSED and unwrapped.may_fuse else []
+            for route in (*routes, "unwrapped"):
+                if self.once(route, functools.partial(checks.route_agrees, self._runner, route)):
+                    return route
+        return "bridged"
 
     def _with_sources(self, batch: Batch) -> Batch:
         if self.kind != "encoder-decoder":

@@ -24,6 +24,7 @@ from entoscope.model.interface import Findings, Model
 from entoscope.model.passes import Runner, caller_logits, our_forwards
 from entoscope.model.provenance import checkpoint_folder, safetensors_files
 from entoscope.model.speedups import faster_forwards
+from entoscope.model.unwrapped import Unwrapped
 from entoscope.model.user_code import UserCode
 from entoscope.text.encoder import Encoder, load_tokenizer
 
@@ -113,7 +114,7 @@ def _load(source: Checkpoint, device: torch.device, tokenizer: Any) -> Model:
         probe = checks.forked_batch(len(model.get_input_embeddings().weight), kind_of(model.config))
         with _loading(source):
             logits = [caller_logits(model, (), (), probe)]
-        dtype = model.dtype
+        dtype, unwrapped = model.dtype, Unwrapped.of(model, model.dtype)
         anatomy = wrapping.anatomy_of(model, source.name)
     if tokenizer is None:
         tokenizer = published_tokenizer([each[:2] for each in (source, base) if each])
@@ -124,7 +125,7 @@ def _load(source: Checkpoint, device: torch.device, tokenizer: Any) -> Model:
     )
     modules = wrapping.named_modules(anatomy.model, anatomy.root)
     forwards = our_forwards(anatomy, dtype, modules, faster_forwards(modules))
-    runner = Runner(anatomy, dtype, (), forwards, threading.RLock(), UserCode([], []), {})
+    runner = Runner(anatomy, dtype, (), forwards, threading.RLock(), UserCode([], []), {}, unwrapped)
     loaded = Model(runner, findings, lambda *_: logits.pop())
     weakref.finalize(loaded, _dismantle, list(modules)).atexit = False
     loaded.verify()

@@ -78,7 +78,7 @@ def plain_run(model, ids, change=lambda layer, state: state):
         return states[-1] if is_bare else (states[-1], *output[1:])
 
     base = child(model, "model") or model.base_model
-    blocks = child(child(base, "language_model") or base, "layers", "h", "blocks")
+    blocks = child(child(base, "language_model", "decoder") or base, "layers", "h", "blocks")
     handles = [block.register_forward_hook(hook) for block in blocks]
     try:
         logits = model(torch.tensor([ids]), use_cache=False).logits[0]
