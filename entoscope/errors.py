@@ -53,7 +53,7 @@ def require_flag(name: str, value: Any) -> bool:
 def summarise(values: Iterable[Any]) -> str:
     """A list for an error message: `0 to 11`, or its first few members."""
     items = [item.item() if hasattr(item, "item") else item for item in values]
-    if len(items) > 2 and all(map(is_integer, items)) and items == list(range(items[0], items[0] + len(items))):
+    if len(items) > 2 and set(map(type, items)) == {int} and items == list(range(items[0], items[0] + len(items))):
         return f"{items[0]} to {items[-1]}"
     return ", ".join(map(repr, items[:20])) + (", ..." if len(items) > 20 else "") or "none"
 

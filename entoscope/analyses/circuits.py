@@ -31,7 +31,7 @@ def token_pairs(
 
     For "ov", `W_E W_V W_O W_U`: the row is the token attended to, and the column the token written. For "qk",
     `W_E W_Q W_K^T W_E^T`: the row is the query, and the column the key. Norms, biases, the attention scale and rotary
-    positions are left out.
+    positions are left out. `device` is as in `logit_lens`.
 
     Example:
         >>> pairs = es.token_pairs(es.record("gpt2", layer=9), "ov", layer=9, head=8, top_k=1)

@@ -81,7 +81,12 @@ class Tokens:
 
     def keys_of(self, pattern: Site) -> "Tokens":
         """The tokens that it attends to."""
-        if self._source is None or pattern.keys(self.kind) != "source":
+        return self.as_given if pattern.keys(self.kind) == "source" else self
+
+    @property
+    def as_given(self) -> "Tokens":
+        """Those that start with the prompts: an encoder's, if there is one."""
+        if self._source is None:
             return self
         nowhere = np.zeros(len(self._source[0]), bool)
         return Tokens(*self._source, nowhere, nowhere)

@@ -15,7 +15,7 @@ from entoscope.lenses.inputs import require_ungrouped
 from entoscope.model.forms import as_model
 from entoscope.model.inputs import model_inputs
 from entoscope.recording.record import record
-from entoscope.sites import SITES, expert_rows
+from entoscope.sites import expert_rows
 from entoscope.store.reading import plain
 from entoscope.text.labels import TokenizerVocabulary
 from entoscope.text.prompts import refuse_bos, with_bos
@@ -105,7 +105,7 @@ def _find_prompt(cache: xr.DataTree, tokens: layout.Tokens, run: LensInput) -> i
         ids = vocabulary.frame.around(bare) if is_framed else with_bos(bare, bos if wanted and bos >= 0 else None)
     elif isinstance(ids, str) or any(isinstance(item, dict) for item in ids):
         raise ValueError("This cache has no means to tokenize that prompt. Give the prompt as token ids.")
-    tokens = tokens.keys_of(SITES["cross.pattern"])  # those of any encoder
+    tokens = tokens.as_given
     given = np.add.reduceat(~tokens.generated, tokens.starts[:-1], dtype=np.int64)
     for prompt in np.flatnonzero(given == len(ids)).tolist():
         if tokens.ids[tokens.starts[prompt] :][: len(ids)].tolist() == ids:

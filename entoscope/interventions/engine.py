@@ -12,7 +12,7 @@ from entoscope.interventions.edits import Cells, Edit
 from entoscope.model.batching import batches, most_resumed_rows, most_tokens_for
 from entoscope.model.checks import Place
 from entoscope.model.interface import Model
-from entoscope.model.resuming import Baseline
+from entoscope.model.resuming import AFTER_THE_KEYS, Baseline
 from entoscope.model.taps import Batch, Tap, first_block
 from entoscope.sites import BLOCK_OUTPUT, SITES
 
@@ -57,6 +57,14 @@ class Resumed:
     ) -> Iterator[tuple[np.ndarray, States | None]]:
         """Some of the rows, with their last `count` states; or with None if they are the baseline's."""
         blocks, widths = self.starts(rows, cells)
+        last = self._model.n_layers - 1
+        late = [
+            layer == last and name in AFTER_THE_KEYS
+            for name, layer in self._own.places
+            if first_block(SITES[name], layer) >= last
+        ]
+        if all(late):  # then no position of the last block can affect another
+            widths = np.where(blocks < last, widths, widths.clip(max=count))
         yield np.flatnonzero(widths == 0), None
         changed, widths = np.flatnonzero(widths), widths.clip(min=count)
         changed = changed[np.lexsort((-widths[changed], blocks[changed]))]

@@ -24,7 +24,7 @@ from entoscope.interventions.runs import Run, run_of
 from entoscope.kernels.devices import Device, plain_arithmetic, sized_for
 from entoscope.memory import require_memory
 from entoscope.model import generation
-from entoscope.model.batching import most_tokens_for
+from entoscope.model.batching import most_growing_tokens, most_tokens_for
 from entoscope.model.forms import as_model
 from entoscope.model.generation import Steps
 from entoscope.model.interface import Model
@@ -108,14 +108,15 @@ def _batches(
         )
         if not (cached and len(grid.sizes) > 1 and can_resume(model, length)):
             whole = Whole(model, prompts, sequences, run.lengths[prompts], run.edits, edits)
-            for rows, cells in grid.cells(prompts, max(min(most, most_tokens_for(model) // length), 1)):
+            tokens = most_growing_tokens(model) if cached else most_tokens_for(model)
+            for rows, cells in grid.cells(prompts, max(min(most, tokens // length), 1)):
                 steps = Steps(model, whole.taps(rows, cells), cached=cached, prompts=prompts[rows])
-                yield prompts[rows], cells, room, steps
+                yield prompts[rows], cells, room, steps.reserve(length + room)
             continue
         engine = Resumed(model, prompts, sequences, run.edits, edits)
         for rows, cells in grid.cells(prompts, max(most, 1)):
             blocks, widths = engine.starts(rows, cells)
-            passes = min(math.ceil(len(rows) * max(widths.max(), 1) / (4 * most_tokens_for(model))), len(rows))
+            passes = min(math.ceil(len(rows) * max(widths.max(), 1) / most_growing_tokens(model)), len(rows))
             for part in np.array_split(np.arange(len(rows)), passes):
                 taps, start = (
                     engine.taps(rows[part], some(cells, part)),

@@ -35,7 +35,8 @@ def site_of(x: xr.DataArray) -> Site:
 
 
 def is_all(x: xr.DataArray, name: str) -> bool:
-    return name in x.coords and not x[name].ndim and x[name].item() == ALL
+    label = x.coords.variables.get(name)
+    return label is not None and not label.ndim and label.item() == ALL
 
 
 def layers_of(x: xr.DataArray, model: Model) -> list[int]:
@@ -151,7 +152,8 @@ def _with_axis(x: xr.DataArray, kind: str, axis: str, size: int | None) -> xr.Da
         raise ValueError(
             f"The array in {kind} was placed at another {axis} than it now shows. Pass it through place again."
         )
-    x = x.assign_coords({axis: labels})
+    if not (x[axis].dtype == labels.dtype and np.array_equal(x[axis].values, labels.values)):
+        x = x.assign_coords({axis: labels})
     if size is None:
         return x
     if axis in x.dims and len(set(labels.values)) < labels.size:

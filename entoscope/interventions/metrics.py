@@ -17,7 +17,7 @@ from entoscope.kernels.devices import to_tensor
 from entoscope.kernels.heads import build_head
 from entoscope.kernels.norms import build_norm
 from entoscope.kernels.product import tracked_linear
-from entoscope.kernels.readout import mean_token
+from entoscope.kernels.readout import mean_token, normed
 from entoscope.model.interface import Model
 
 METRICS = ("logit", "log_probability", "probability", "kl")
@@ -64,7 +64,7 @@ class Scorer:
     def __init__(self, model: Model, name: str, terms: Sequence[tuple[float, Target]]) -> None:
         arrays, settings = model.readout_numbers()
         self._model, self.name, self._terms = model, name, terms
-        self._norm, self._head = (build(arrays, settings, model.device) for build in (build_norm, build_head))
+        self._norm, self._head = build_norm(arrays, settings, model.device), build_head(arrays, settings, model.device)
         self._table = model.once("unembedding", lambda: _on(arrays["unembedding"], model.device))
         self._bias = to_tensor(arrays["unembedding_bias"], model.device)
         self._scale, self._cap = settings["logit_scale"], settings["soft_cap"]
@@ -100,8 +100,7 @@ class Scorer:
         return self._capped(tracked_linear(self._normed(states[:, 0]), self._table, self._bias)).log_softmax(1)
 
     def _normed(self, states: Tensor) -> Tensor:
-        x = self._norm(states.float()) if self._norm else states.float()
-        return self._head(x) if self._head else x
+        return normed(states.float(), self._norm, self._head)
 
     def _logits(self, x: States, ids: Int[Tensor, "row step 1"]) -> Float[Tensor, "row step"]:
         ids = rearrange(ids, "row step 1 -> row step")

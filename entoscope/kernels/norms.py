@@ -26,7 +26,10 @@ class Norm(NamedTuple):
         return self.centred(x) * self.gain
 
     def inverse_scale(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
-        variance = torch.linalg.vector_norm(self.centred(x), dim=-1, keepdim=True).square() / x.shape[-1]
+        return self._inverse_scale(self.centred(x))
+
+    def _inverse_scale(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
+        variance = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
         # An overflow would otherwise scale the row to zero, and it would read as the bias's tokens.
         return torch.where(variance.isfinite(), torch.rsqrt(variance + self.eps), torch.nan)
 
@@ -39,7 +42,8 @@ class Norm(NamedTuple):
         return self.centred(gradient - unit * reduce(gradient * unit, "... d_model -> ... 1", "mean")) * inverse_scale
 
     def __call__(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
-        return torch.addcmul(self.bias, self.linear_part(x), self.inverse_scale(x))
+        x = self.centred(x)
+        return torch.addcmul(self.bias, x * self.gain, self._inverse_scale(x))
 
 
 def build_norm(arrays: Mapping[str, Any], settings: Mapping[Any, Any], device: Device = None) -> Norm | None:

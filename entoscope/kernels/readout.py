@@ -32,8 +32,7 @@ class Readout(NamedTuple):
 
     def bind(self, vectors: Float[Tensor, "row d_model"]) -> Product:
         """A function from a choice of tokens to their logits for each of `vectors`."""
-        rows = self.norm(vectors) if self.norm else vectors
-        rows = self.head(rows) if self.head else rows
+        rows = normed(vectors, self.norm, self.head)
         factor = self.scale / (self.cap or 1.0)
         bias = self.bias if self.bias is None or factor == 1.0 else self.bias * factor
         product, cap = self.matrix.bind(rows if factor == 1.0 else rows * factor, bias), self.cap
@@ -49,6 +48,12 @@ class Readout(NamedTuple):
             basis = torch.cat([self.norm.linear_part(basis), rearrange(self.norm.bias, "d_model -> 1 d_model")])
         table = rearrange(self.matrix.bind(basis)(slice(None)), "rank vocab -> vocab rank")
         return coefficients, self._replace(matrix=prepare_matrix(table.contiguous()), norm=None)
+
+
+def normed(x: Float[Tensor, "*batch d_model"], norm: Norm | None, head: Head | None) -> Float[Tensor, "*batch d_model"]:
+    """All of a readout that comes before its product."""
+    x = norm(x) if norm else x
+    return head(x) if head else x
 
 
 def build_readout(arrays: Mapping[str, Any], settings: Mapping[Any, Any], device: torch.device) -> Readout:

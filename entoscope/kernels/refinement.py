@@ -9,7 +9,7 @@ from torch import Tensor
 
 from entoscope.kernels.devices import in_float64
 from entoscope.kernels.product import linear
-from entoscope.kernels.readout import Readout
+from entoscope.kernels.readout import Readout, normed
 from entoscope.kernels.regression import with_ones
 
 _SAMPLED_TOKENS = 4096
@@ -91,9 +91,7 @@ class Refiner:
 
     def _predict(self, z: Tensor, sample: _Sample) -> tuple[Float[Tensor, "row token"], Tensor | None]:
         """The lens's probabilities, and the slope of any soft cap."""
-        norm, head, cap, slope = self._readout.norm, self._readout.head, self._readout.cap, None
-        rows = norm(z) if norm else z
-        rows = head(rows) if head else rows
+        rows, cap, slope = normed(z, self._readout.norm, self._readout.head), self._readout.cap, None
         if cap:
             logits = linear(rows, sample.vectors, sample.bias)
             slope = 1 - logits.div_(cap).tanh_().square()

@@ -10,7 +10,6 @@ from entoscope.cache.rows import lengths_of
 from entoscope.cache.views import read_rows
 from entoscope.errors import summarise
 from entoscope.kernels.devices import to_tensor
-from entoscope.sites import SITES
 
 
 def final_rows(x: xr.DataArray, cache: xr.DataTree, reference: xr.DataTree, measure: str) -> xr.Variable:
@@ -59,7 +58,7 @@ def _require_same_tokens(cache: xr.DataTree, reference: xr.DataTree) -> None:
     ours, theirs = Tokens.of(cache), Tokens.of(reference)
     if ours.kind != theirs.kind:
         raise ValueError(f"reference= is of another kind of model ({theirs.kind}). Give a run of a {ours.kind} model.")
-    _require_same_ids(*(each.keys_of(SITES["cross.pattern"]) for each in (ours, theirs)))  # what any encoder read
+    _require_same_ids(ours.as_given, theirs.as_given)
     _require_same_ids(ours, theirs)
 
 

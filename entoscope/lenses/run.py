@@ -37,9 +37,9 @@ def read_vocabulary(
     x, report = ask(x, cache, top_k, targets, token_sets, measures, reference)
     if where is not None:
         x = x.assign_coords(_where=_checked_mask(where, x, summing))
-    result = _run(x, cache, Job(route, summing, report, device))
+    result = _run(x, cache, Job(route, summing, report, device), model_name=scalar(cache.attrs["model"]))
     result.attrs = {"lens": lens, "model_name": cache.attrs["model"]}
-    return result.assign_coords(model_name=scalar(cache.attrs["model"]))
+    return result
 
 
 def read_vectors(x: xr.DataArray, cache: xr.DataTree, route: Route, summing: Summing, device: Device) -> xr.DataArray:
@@ -47,7 +47,7 @@ def read_vectors(x: xr.DataArray, cache: xr.DataTree, route: Route, summing: Sum
     return marked(vectors.rename(x.name).assign_attrs(x.attrs))
 
 
-def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
+def _run(x: xr.DataArray, cache: xr.DataTree, job: Job, **labels: Any) -> xr.Dataset:
     site = SITES.get(str(job.route.site))
     if site and site.through and not (job.route.trusts_labels or ownership.is_unread(x, cache, site)):
         x = ownership.with_prompt_indices(x)
@@ -62,7 +62,7 @@ def _run(x: xr.DataArray, cache: xr.DataTree, job: Job) -> xr.Dataset:
         variables["top1"] = top1(variables["token"].isel(top=0), x, job.report.reference, job.device)
     taken = {*variables, *(dim for output in outputs.values() for dim in output.sizes)}
     coords = {name: coord for name, coord in job.summing.coords(x).items() if name not in taken}
-    result = xr.Dataset(variables, coords | (job.report.coords if job.report else {}))
+    result = xr.Dataset(variables, coords | (job.report.coords if job.report else {}) | labels)
     return result.set_index(levels) if levels else result
 
 

@@ -21,6 +21,11 @@ def most_tokens_for(model: Model) -> int:
     return sized_for(model.device, _MOST_TOKENS)
 
 
+def most_growing_tokens(model: Model) -> int:
+    """In the first pass of a continuation. It is more, since each later step reads all weights for only these rows."""
+    return 4 * most_tokens_for(model)
+
+
 def most_resumed_rows(model: Model, length: int) -> int:
     """In a pass that goes on from kept keys, which it copies for each row of this length."""
     return max(_KEYS_PER_TOKEN * most_tokens_for(model) // length, 1)

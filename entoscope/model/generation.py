@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.model import checks
-from entoscope.model.batching import batches
+from entoscope.model.batching import batches, most_growing_tokens
 from entoscope.model.checks import Place
 from entoscope.model.interface import Model
 from entoscope.model.taps import Batch, Tap
@@ -52,7 +52,7 @@ def extend(
                 seen[int(group[0])] = watched.seen(found)
             else:
                 steps = Steps(model, writes(group), cached=can_cache(model), prompts=group)
-                found = continued(model, chosen, room, steps)
+                found = continued(model, chosen, room, steps.reserve(max(map(len, chosen)) + room))
             for i, ids in zip(group, found, strict=True):
                 extended[i] = ids
             bar.update(len(group))
@@ -72,7 +72,7 @@ def groups(
     alone = ((lengths <= model.rotary_switch) & (lengths + rooms > model.rotary_switch)) | bool(model.hooks)
     yield from ((np.array([i]), int(rooms[i]), True) for i in np.flatnonzero(alone))
     rest = np.flatnonzero(~alone)
-    for batch in batches(model, lengths[rest], batch_size, prompts=rest):
+    for batch in batches(model, lengths[rest], batch_size, most_growing_tokens(model), rest):
         for room, group in itertools.groupby(rest[batch], rooms.__getitem__):
             yield np.array(list(group)), int(room), False
 
@@ -107,7 +107,7 @@ class Steps:
         self._cache, self._done = _new_cache(model) if cached else None, 0
         self._first: Tensor | None = None
 
-    def reserve(self, positions: int, rooms: dict[int, list[Tensor]]) -> None:
+    def reserve(self, positions: int, rooms: dict[int, list[Tensor]] | None = None) -> "Steps":
         """Before the first step, set room aside for sequences this long. Other kinds of layer keep their own ways.
 
         `rooms` holds it by layer, for a later batch to use again: fresh memory is slow to touch.
@@ -116,12 +116,13 @@ class Steps:
 
         from entoscope.model.reserved import ReservedLayer
 
-        if self._cache is not None:
-            layers = self._cache.layers
+        if self._cache is not None and self._model.kind == "decoder":
+            layers, rooms = self._cache.layers, {} if rooms is None else rooms
             layers[:] = [
                 ReservedLayer(positions, rooms.setdefault(i, [])) if type(layer) is DynamicLayer else layer
                 for i, layer in enumerate(layers)
             ]
+        return self
 
     def resumed(self, states: Float[Tensor, "row 1 d_model"], cache: Any) -> "Steps":
         """Take the first step from a pass that has been run."""

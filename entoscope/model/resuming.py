@@ -102,6 +102,15 @@ def can_share(model: Model, length: int) -> bool:
 
 
 _SEEING_THE_MLP = {site for site in SITES.values() if site.sublayer == "mlp"} | {SITES["resid.mid"]}
+# A write to one of these changes no key or value of its own block.
+AFTER_THE_KEYS = {site.name for site in _SEEING_THE_MLP} | {
+    "attn.q",
+    "attn.pattern",
+    "attn.z",
+    "attn.out_pre_norm",
+    "attn.out",
+    "resid.post",
+}
 
 
 def _only_last(layer: int, kept: int, width: int) -> list[Tap]:

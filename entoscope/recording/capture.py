@@ -160,7 +160,7 @@ class Recorder:
 
     def _sharing(self, prompts: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
         """An edit may differ between prompts; and a pass that stops in the first block may leave no keys."""
-        if not self.edits and self.model.kind == "decoder" and max(max(c.layers) for c in self.captures):
+        if not self.edits and max(max(c.layers) for c in self.captures):
             for group, shared in shared_starts(list(map(self.tokens.of_prompt, prompts))):
                 if can_share(self.model, self.tokens.lengths[prompts[group]].max()):
                     yield prompts[group], shared

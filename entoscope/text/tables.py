@@ -1,6 +1,7 @@
 """One column of a table, in a file or in memory, a few rows at a time."""
 
 import csv
+import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,12 @@ class Cell(NamedTuple):
     value: Any
     column: Any
     where: str
+
+
+class _Layout(NamedTuple):
+    separator: str
+    skipped: int  # lines above the header
+    is_spaced: bool  # a space follows each separator
 
 
 def _cells(values: Iterable[Any], column: Any, table: str, first_row: int = 0) -> Iterator[Cell]:
@@ -80,20 +87,23 @@ def delimited_cells(path: Path, column: str | None, separator: str) -> Iterator[
     layout = _layout(path, column, separator)
     if layout is None:
         return
-    rows = enumerate(_rows(path, layout), layout["skiprows"] + 1)
+    rows = enumerate(_rows(path, layout), layout.skipped + 1)
     _, names = next(rows)
-    index = choose_column(names, column, str(path))
+    index, table = choose_column(names, column, str(path)), str(path)
     for number, row in rows:
-        if any(cell.strip() for cell in row):
-            yield Cell(row[index] or None, names[index], f"Row {number} of {path}")
+        if not "".join(row).strip():
+            continue
+        if len(row) > len(names):
+            raise _malformed(path, f"row {number} has {len(row)} cells, and its header {len(names)}.")
+        yield Cell(row[index] or None if index < len(row) else None, names[index], f"Row {number} of {table}")
 
 
-def _layout(path: Path, column: str | None, usual: str) -> dict[str, Any] | None:
+def _layout(path: Path, column: str | None, usual: str) -> _Layout | None:
     """Where the header is, and what separates it. The rows have no say, since prose is full of commas.
 
     A spreadsheet's separator depends on its language, and it may have titles, one cell to a row, above the header.
     """
-    layouts: list[dict[str, Any]] = []
+    layouts: list[_Layout] = []
     for number, line in enumerate(read_lines(path)):
         splits = {sep: next(csv.reader([line[:10_000]], delimiter=sep)) for sep in (usual, ",", ";", "\t", "|")}
         separator = max(splits, key=lambda sep: (bool(matching_columns(splits[sep], column)), len(splits[sep])))
@@ -104,31 +114,33 @@ def _layout(path: Path, column: str | None, usual: str) -> dict[str, Any] | None
         if len(names) == 1 and usual == ",":  # where the separator is ";", a comma is saved without quotes
             separator = _NO_SEPARATOR
         spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
-        layouts.append({"sep": separator, "skiprows": number, "skipinitialspace": spaced})
+        layouts.append(_Layout(separator, number, spaced))
         if matching_columns(names, column) and (filled > 1 or len(layouts) == 1):
             return layouts[-1]
         if filled > 1 or len(layouts) > 20:  # no such column: choose the row that the error should list
-            return layouts[-1] if layouts[0]["sep"] == separator else layouts[0]
+            return layouts[-1] if layouts[0].separator == separator else layouts[0]
     return layouts[0] if layouts else None
 
 
-def _rows(path: Path, layout: dict[str, Any]) -> Iterator[list[str]]:
-    # Only the Python engine refuses stray quotes; the others drop them.
-    options: dict[str, Any] = {"engine": "python", "dtype": object, "na_filter": False, "skip_blank_lines": False}
+def _rows(path: Path, layout: _Layout) -> Iterator[list[str]]:
     with opened(path) as file:
-        chunks = None
+        lines = itertools.islice(file, layout.skipped, None)
+        rows = csv.reader(lines, delimiter=layout.separator, skipinitialspace=layout.is_spaced, strict=True)
         while True:
             limit = csv.field_size_limit(_LONGEST_CELL)  # the whole process shares it, so it is put back
             try:
-                chunks = chunks or pd.read_csv(file, header=None, chunksize=_ROWS, **options, **layout)
-                chunk = next(chunks, None)
-            except (pd.errors.ParserError, csv.Error) as error:
-                raise ValueError(
-                    f"{path} is not a well-formed table: {first_line(error)} Put quotes around a cell that holds a "
-                    "separator or a quote, and double the quotes inside it."
-                ) from error
+                chunk = list(itertools.islice(rows, _ROWS))
+            except csv.Error as error:
+                raise _malformed(path, f"in line {layout.skipped + rows.line_num}, {first_line(error)}") from error
             finally:
                 csv.field_size_limit(limit)
-            if chunk is None:
+            if not chunk:
                 return
-            yield from chunk.fillna("").to_numpy().tolist()
+            yield from chunk
+
+
+def _malformed(path: Path, cause: str) -> ValueError:
+    return ValueError(
+        f"{path} is not a well-formed table: {cause} Put quotes around a cell that holds a separator or a quote, and "
+        "double the quotes inside it."
+    )

@@ -16,6 +16,7 @@ from entoscope.lenses.engine.routes import Route, route_readout
 from entoscope.store.reading import CacheHandle, chunked
 
 _VOCAB_CHUNK, _ROW_CHUNK = 8192, 2048
+_AT_ONCE = 2**22  # numbers; for fewer, and far fewer logits, a graph of tasks takes longer than they do
 
 
 def compute_lazily(x: xr.DataArray, cache: xr.DataTree, job: Job) -> dict[str, Any]:
@@ -44,6 +45,9 @@ def lazy_logits(x: xr.DataArray, cache: xr.DataTree, route: Route, tokens: np.nd
     """The logits of `tokens` for vectors over `(..., d_model)`."""
     import dask.array
 
+    work = functools.partial(_logits, CacheHandle(cache), route, device)
+    if x.chunks is None and max(x.size, x.size // x.shape[-1] * len(tokens) * 16) <= _AT_ONCE:
+        return dask.array.from_array(work(x.values, tokens), chunks=-1, name=False)
     x = chunked(x, {}, rows=_ROW_CHUNK) if x.chunks is None else x.chunk(d_model=-1)
     rows = [f"row {i}" for i in range(x.ndim - 1)]
     columns = _VOCAB_CHUNK * max(1, _ROW_CHUNK // math.prod(x.data.chunksize[:-1]))  # few rows take fewer, wider tasks
@@ -52,7 +56,7 @@ def lazy_logits(x: xr.DataArray, cache: xr.DataTree, route: Route, tokens: np.nd
         (*rows, "vocab"),
         *(x.data, (*rows, "d_model")),
         *(dask.array.from_array(tokens, chunks=columns), ("vocab",)),
-        *(_shared(functools.partial(_logits, CacheHandle(cache), route, device)), None),
+        *(_shared(work), None),
         concatenate=True,
         meta=np.empty((0,) * x.ndim, dtype=np.float32),
     )
@@ -101,10 +105,10 @@ def _pick(name: str, answers: Any) -> np.ndarray:
 def _logits(cache: CacheHandle, route: Route, device: Device, values: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     device = resolve_device(device)
     rows = to_tensor(values.reshape(-1, values.shape[-1]), device)
-    finite = rows.isfinite().all(1)
+    finite = rows.sum(1).isfinite()
     logits = rows.new_full((len(rows), len(tokens)), torch.nan)
     if finite.any():
         columns = as_slice(tokens)
-        product = route_readout(route, cache.get(), device).bind(rows[finite])
+        product = route_readout(route, cache.get(), device).bind(rows if finite.all() else rows[finite])
         logits[finite] = product(columns if isinstance(columns, slice) else torch.tensor(columns, device=device))
     return logits.cpu().numpy().reshape(*values.shape[:-1], len(tokens))
