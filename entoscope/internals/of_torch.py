@@ -35,6 +35,18 @@ def children(module: nn.Module) -> dict[str, Any]:
     return dict(module.named_children()) if found is None else found
 
 
+def named_modules(*roots: nn.Module) -> dict[nn.Module, str]:
+    """Each module under its shortest name, in a fraction of the time that torch takes on a bridge."""
+    names = dict.fromkeys(roots, "")
+    queue = list(names)
+    for module in queue:
+        for name, child in children(module).items():
+            if child is not None and child not in names:
+                names[child] = f"{names[module]}.{name}" if names[module] else name
+                queue.append(child)
+    return names
+
+
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its parameters and its buffers by name, where a value may be None."""
     attributes = vars(module)

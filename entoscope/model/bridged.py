@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from einops import rearrange
@@ -13,7 +13,10 @@ from entoscope.internals.of_torch import children
 from entoscope.kernels.basis import Numbers
 from entoscope.model.anatomy import Anatomy, Point, norm_numbers, token_tables
 from entoscope.model.experts import Experts
-from entoscope.model.taps import Batch, Deliver
+from entoscope.model.routes import Route
+from entoscope.model.taps import Batch, Deliver, Tap
+from entoscope.model.unwrapped import Unwrapped
+from entoscope.model.user_code import forwards_replaced
 from entoscope.sites import ROUTER, SITES, WRITERS, Site, Trait
 
 Bridge = Any  # a TransformerBridge; importing the class takes seconds
@@ -43,7 +46,8 @@ _POST_NORMS = {"attn": "ln1_post", "mlp": "ln2_post"}
 
 
 class Bridged(Anatomy):
-    def __init__(self, bridge: Bridge) -> None:
+    def __init__(self, bridge: Bridge, unwrapped: Unwrapped | None = None) -> None:
+        self._unwrapped, self.routes = unwrapped, unwrapped.routes if unwrapped else []
         self._bridge = self.root = bridge
         self.settings = cfg = bridge.cfg
         self.model, self.blocks, self.embedding = bridge.original_model, list(bridge.blocks), bridge.W_E
@@ -130,6 +134,9 @@ class Bridged(Anatomy):
 
     def bind(self, batch: Batch, inputs: dict[str, Any], *, is_usual: bool) -> Callable[[], Tensor]:
         return functools.partial(self._bridge, batch.tokens.to(self.embedding.device), **{"use_cache": False} | inputs)
+
+    def taking(self, route: Route, taps: Sequence[Tap]) -> contextlib.AbstractContextManager[None]:
+        return forwards_replaced(self._unwrapped.forwards(self, taps, route) if self._unwrapped else {})
 
     def _sublayer(self, site: Site, layer: int) -> Any:
         return children(self.blocks[layer]).get(str(site.sublayer))

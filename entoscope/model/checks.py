@@ -19,9 +19,9 @@ from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.product import linear
 from entoscope.kernels.readout import Readout
 from entoscope.model.passes import Runner, UnreachedSite
+from entoscope.model.routes import Route
 from entoscope.model.sources import sources_of
 from entoscope.model.taps import Batch, Tap
-from entoscope.model.unwrapped import Route
 from entoscope.sites import BLOCK_OUTPUT, ROUTER, SITES, Kind, Site, Trait
 
 Place = tuple[str, int]  # a site and a layer
@@ -217,11 +217,11 @@ def all_reached(runner: Runner, modules: Sequence[Any]) -> bool:
 
 
 def route_agrees(runner: Runner, route: Route) -> bool:
-    """Whether it gives the bridge's states, with whole blocks unwrapped and with only their attention."""
+    """Whether it gives the usual route's states, in blocks with no tap and in those with one in the MLP."""
     batch, layers = probe_batch(len(runner.anatomy.embedding)), range(runner.n_layers)
     opening = [Tap(SITES["mlp.in"], i, lambda *_: None) for i in layers if runner.anatomy.point(SITES["mlp.in"], i)]
     try:
-        bridged = runner.run(batch)
-        return all(gap(runner.run(batch, taps, route=route), bridged) <= tolerance() for taps in ((), opening))
+        usual = runner.run(batch)
+        return all(gap(runner.run(batch, taps, route=route), usual) <= tolerance() for taps in ((), opening))
     except Exception:  # a bridge may call its parts in a way of its own
         return False

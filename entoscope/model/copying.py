@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
 from entoscope.errors import first_line
-from entoscope.internals.of_torch import children, hook_tables, own_tensors, uncompiled
+from entoscope.internals.of_torch import children, hook_tables, named_modules, own_tensors, uncompiled
 from entoscope.model.families import auto_class, is_lone_encoder
 from entoscope.model.user_code import find_user_code
-from entoscope.model.wrapping import named_modules
 
 _KINDS = "Give a hub name, a folder, the result of load, a TransformerBridge or a `transformers` language model."
 

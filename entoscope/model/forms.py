@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from entoscope.errors import argument
-from entoscope.internals.of_torch import may_be_compiled, uncompiled
+from entoscope.internals.of_torch import may_be_compiled, named_modules, uncompiled
 from entoscope.kernels.devices import Device, require_dtype, resolve_device
 from entoscope.model import copying, wrapping
 from entoscope.model.anatomy import Anatomy
@@ -25,7 +25,6 @@ from entoscope.model.passes import Runner, caller_logits, our_forwards
 from entoscope.model.provenance import published_as
 from entoscope.model.speedups import faster_forwards
 from entoscope.model.taps import Batch
-from entoscope.model.unwrapped import Unwrapped
 from entoscope.model.user_code import find_user_code
 
 
@@ -33,7 +32,6 @@ class _Copy(NamedTuple):
     anatomy: Anatomy
     twins: dict[int, nn.Module]
     forwards: dict[nn.Module, Any]
-    unwrapped: Unwrapped | None
 
 
 class _Memory:
@@ -80,7 +78,7 @@ def _from_bridge(bridge: Bridge, device: torch.device | None, memory: _Memory) -
         )
     anatomy = Bridged(bridge)
     _require_on(anatomy.embedding.device, device)
-    modules = wrapping.named_modules(inner, bridge)
+    modules = named_modules(inner, bridge)
     inside = {module: path for module, path in modules.items() if module is not bridge}
     constants = bridge.compatibility_mode, bridge.adapter.output_logits_scale()
     state = state_of(inner.config, bridge.cfg, inside), constants
@@ -94,26 +92,23 @@ def _from_bridge(bridge: Bridge, device: torch.device | None, memory: _Memory) -
 
 
 def _from_object(model: nn.Module, inner: Any, device: torch.device | None, memory: _Memory) -> Model:
-    name, modules = inner.config.name_or_path or type(inner).__name__, wrapping.named_modules(inner, model)
+    name, modules = inner.config.name_or_path or type(inner).__name__, named_modules(inner, model)
     user_code = find_user_code(modules)
-    own = modules if model is inner else wrapping.named_modules(inner)
+    own = modules if model is inner else named_modules(inner)
     state = state_of(inner.config, None, own), user_code.patches, device
     if memory.state != state or memory.copy is None:
         require_dtype(inner.dtype, device or inner.device)
         memory.state = memory.copy = None  # so that two copies are never held
         with torch.inference_mode(next(inner.parameters()).is_inference()):  # such weights can be wrapped nowhere else
             plain, twins, widened = copying.plain_copy(inner)
-            plain = plain if device is None else plain.to(device)
-            unwrapped = Unwrapped.of(plain, inner.dtype)
-            anatomy = wrapping.anatomy_of(plain, name)
-        copied = wrapping.named_modules(anatomy.model)
+            anatomy = wrapping.anatomy_of(plain if device is None else plain.to(device), name)
+        copied = named_modules(anatomy.model)
         forwards = our_forwards(anatomy, inner.dtype, copied, faster_forwards(copied), wide_weights=widened)
-        memory.findings, memory.copy = _findings(name, anatomy, inner), _Copy(anatomy, twins, forwards, unwrapped)
+        memory.findings, memory.copy = _findings(name, anatomy, inner), _Copy(anatomy, twins, forwards)
         memory.state = state
-    anatomy, twins, forwards, unwrapped = memory.copy
+    anatomy, twins, forwards = memory.copy
     # A patched forward may call the caller's own modules, so they must not be training either.
-    in_use = modules if user_code.places else ()
-    runner = Runner(anatomy, inner.dtype, in_use, forwards, memory.lock, user_code, twins, unwrapped)
+    runner = Runner(anatomy, inner.dtype, modules if user_code.places else (), forwards, memory.lock, user_code, twins)
     return Model(runner, memory.findings, functools.partial(_own_logits, model, modules, runner))
 
 

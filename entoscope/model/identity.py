@@ -17,11 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from entoscope.hashing import digest
-from entoscope.internals.of_torch import MODULE_ATTRIBUTES, children, own_tensors
+from entoscope.internals.of_torch import MODULE_ATTRIBUTES, children, named_modules, own_tensors
 from entoscope.kernels.storage import extent, memory_owners
 from entoscope.model.anatomy import Anatomy
 from entoscope.model.internals import shown_name
-from entoscope.model.wrapping import named_modules
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size))
 _NOT_SETTINGS = MODULE_ATTRIBUTES | {"forward"}

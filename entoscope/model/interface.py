@@ -18,9 +18,9 @@ from entoscope.model import checks, write_checks
 from entoscope.model.checks import Place
 from entoscope.model.identity import Identity
 from entoscope.model.passes import Runner
+from entoscope.model.routes import LEAST_FUSED, Route
 from entoscope.model.sources import Sources
 from entoscope.model.taps import Batch, Start, Tap
-from entoscope.model.unwrapped import LEAST_FUSED, Route
 from entoscope.sites import BLOCK_OUTPUT, EXPERT_WEIGHTS, ROUTER, SITES, Site
 from entoscope.text.encoder import Encoder, HasTokenizer
 
@@ -152,17 +152,18 @@ class Model(HasTokenizer):
         batch = self._with_sources(batch)
         if self.hooks and self._has_unseen_hooks:
             self._compare_with_own(batch, user_hooks=True)
-        route = self._route(batch.tokens.shape[1])
-        return self._runner.run(batch, taps, late_patterns=self._found.late_patterns, route=route, **options)
+        return self._runner.run(
+            batch, taps, late_patterns=self._found.late_patterns, route=self._route(batch), **options
+        )
 
-    def _route(self, queries: int) -> Route:
-        """The fastest that has been shown to give what the bridge does. The caller's hooks lie on the bridge."""
-        if (unwrapped := self._runner.unwrapped) and not self.hooks:
-            routes: list[Route] = ["fused"] if queries >= LEAST_FUSED and unwrapped.may_fuse else []
-            for route in (*routes, "unwrapped"):
-                if self.once(route, functools.partial(checks.route_agrees, self._runner, route)):
-                    return route
-        return "bridged"
+    def _route(self, batch: Batch) -> Route:
+        """The fastest that has been shown to give what the usual one does, on which the caller's hooks lie."""
+        longest = max(batch.tokens.shape[1], self.sources.lengths[batch.prompts].max() if self.sources else 0)
+        for route in () if self.hooks else self._anatomy.routes:
+            pays = route != "fused" or longest >= LEAST_FUSED
+            if pays and self.once(route, functools.partial(checks.route_agrees, self._runner, route)):
+                return route
+        return "usual"
 
     def _with_sources(self, batch: Batch) -> Batch:
         if self.kind != "encoder-decoder":

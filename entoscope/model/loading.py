@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from entoscope.errors import argument, first_line
+from entoscope.internals.of_torch import named_modules
 from entoscope.kernels.devices import Device, free_memory, require_dtype, resolve_device
 from entoscope.memory import in_bytes
 from entoscope.model import checks, wrapping
@@ -24,7 +25,6 @@ from entoscope.model.interface import Findings, Model
 from entoscope.model.passes import Runner, caller_logits, our_forwards
 from entoscope.model.provenance import checkpoint_folder, safetensors_files
 from entoscope.model.speedups import faster_forwards
-from entoscope.model.unwrapped import Unwrapped
 from entoscope.model.user_code import UserCode
 from entoscope.text.encoder import Encoder, load_tokenizer
 
@@ -114,7 +114,7 @@ def _load(source: Checkpoint, device: torch.device, tokenizer: Any) -> Model:
         probe = checks.forked_batch(len(model.get_input_embeddings().weight), kind_of(model.config))
         with _loading(source):
             logits = [caller_logits(model, (), (), probe)]
-        dtype, unwrapped = model.dtype, Unwrapped.of(model, model.dtype)
+        dtype = model.dtype
         anatomy = wrapping.anatomy_of(model, source.name)
     if tokenizer is None:
         tokenizer = published_tokenizer([each[:2] for each in (source, base) if each])
@@ -123,9 +123,9 @@ def _load(source: Checkpoint, device: torch.device, tokenizer: Any) -> Model:
     findings = Findings(
         source.name, identify(anatomy), lambda: tokenizer, commit, source.revision or "main", owned=True
     )
-    modules = wrapping.named_modules(anatomy.model, anatomy.root)
+    modules = named_modules(anatomy.model, anatomy.root)
     forwards = our_forwards(anatomy, dtype, modules, faster_forwards(modules))
-    runner = Runner(anatomy, dtype, (), forwards, threading.RLock(), UserCode([], []), {}, unwrapped)
+    runner = Runner(anatomy, dtype, (), forwards, threading.RLock(), UserCode([], []), {})
     loaded = Model(runner, findings, lambda *_: logits.pop())
     weakref.finalize(loaded, _dismantle, list(modules)).atexit = False
     loaded.verify()

@@ -15,9 +15,9 @@ from entoscope.model import precision
 from entoscope.model.anatomy import Anatomy
 from entoscope.model.families import kind_of
 from entoscope.model.reaching import Prepared, at_softmax, in_order, until_read
+from entoscope.model.routes import Route
 from entoscope.model.sources import plain_inputs
 from entoscope.model.taps import Batch, Deliver, Start, Tap
-from entoscope.model.unwrapped import Route, Unwrapped
 from entoscope.model.user_code import Hook, UserCode, forwards_replaced, lent, muted
 from entoscope.sites import BLOCK_OUTPUT, SITES
 
@@ -41,9 +41,7 @@ class Runner:
         lock: Any,
         user_code: UserCode,
         twins: Mapping[int, nn.Module] | None,
-        unwrapped: Unwrapped | None = None,
     ) -> None:
-        self.unwrapped = unwrapped
         self.anatomy, self.user_code, self.twins, self.dtype = anatomy, user_code, twins, dtype
         self.device, self.n_layers = anatomy.embedding.device, len(anatomy.blocks)
         self._modules, self._forwards, self.lock = list(modules), forwards, lock
@@ -60,7 +58,7 @@ class Runner:
         start: Start | None = None,
         late_patterns: bool = False,
         stop_early: bool = False,
-        route: Route = "bridged",
+        route: Route = "usual",
         **inputs: Any,
     ) -> Float[Tensor, "batch position width"]:
         """The final state, or with `logits` the model's own logits. `inputs` go to the model.
@@ -92,6 +90,8 @@ class Runner:
             act.prepare(batch)
         calls, late = [0] * len(taps), dict[Any, list[Deliver]]()
         with self.prepared(in_float32=in_float32, user_hooks=user_hooks), contextlib.ExitStack() as stack:
+            if route != "usual":
+                stack.enter_context(anatomy.taking(route, taps))
             forward = anatomy.bind(batch, inputs, is_usual=not (under_hooks or in_float32))
             for index, tap in enumerate(taps):
                 deliver = self._deliverer(tap, batch, calls, index)
@@ -99,8 +99,6 @@ class Runner:
                     late.setdefault(anatomy.attention(tap.site, tap.layer), []).append(deliver)
                 elif point := anatomy.point(tap.site, tap.layer):
                     stack.enter_context(point(deliver))
-            if self.unwrapped and route != "bridged":
-                stack.enter_context(forwards_replaced(self.unwrapped.forwards(anatomy, taps, fused=route == "fused")))
             stack.enter_context(forwards_replaced(skipped | {each: at_softmax(each, late[each]) for each in late}))
             with contextlib.suppress(_Finished), torch.set_grad_enabled(gradients):
                 final.append(forward())

@@ -1,8 +1,9 @@
 """The anatomy of a `transformers` model that the table of families describes."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from entoscope.kernels.basis import Numbers
 from entoscope.kernels.heads import ACTIVATIONS
 from entoscope.model.anatomy import Anatomy, Point, norm_numbers, small, token_tables
 from entoscope.model.families import FAMILIES, At
+from entoscope.model.routes import Route, is_wide, may_fuse
 from entoscope.model.sources import plain_inputs, sources_of
-from entoscope.model.taps import Batch, Deliver
+from entoscope.model.taps import Batch, Deliver, Tap
 from entoscope.sites import SITES, Site, Trait
 
 
@@ -29,9 +31,10 @@ class Plain(Anatomy):
         self.blocks, self.embedding = list(self._part(family.blocks)), self._part(family.embedding).weight
         self.n_heads = int(getattr(model.config, "decoder_attention_heads", 0) or model.config.num_attention_heads)
         self.architecture, self.width = type(model).__name__, self.embedding.shape[1]
-        for module in model.modules():  # T5's stacks each have a config
-            if hasattr(config := vars(module).get("config"), "_attn_implementation"):
-                config._attn_implementation = "eager"  # no other kind computes the attention pattern
+        configs = (vars(module).get("config") for module in model.modules())  # T5's stacks each have one
+        self._configs = list({id(each): each for each in configs if hasattr(each, "_attn_implementation")}.values())
+        self._attend_by("eager")  # no other kind computes the attention pattern
+        self.routes = ["fused"] if is_wide(model) and may_fuse(model) else []
         if family.head and family.head[1] not in ACTIVATIONS:
             raise ValueError(f"Its head has the activation {family.head[1]!r}, not one of {', '.join(ACTIVATIONS)}.")
 
@@ -83,6 +86,18 @@ class Plain(Anatomy):
             given |= {"input_ids": None, "encoder_outputs": (states,)}
             inputs = {"decoder_attention_mask" if name == "attention_mask" else name: x for name, x in inputs.items()}
         return lambda: self.model(**given | inputs)[0]
+
+    @contextlib.contextmanager
+    def taking(self, route: Route, taps: Sequence[Tap]) -> Iterator[None]:
+        try:
+            self._attend_by("eager" if any(tap.site.is_pattern for tap in taps) else "sdpa")
+            yield
+        finally:
+            self._attend_by("eager")
+
+    def _attend_by(self, implementation: str) -> None:
+        for config in self._configs:
+            config._attn_implementation = implementation
 
     def _part(self, path: str) -> Any:
         return operator.attrgetter(path)(self.model)

@@ -3,14 +3,14 @@
 import sys
 from typing import Any
 
-from torch import nn
-
 from entoscope.errors import first_line
-from entoscope.internals.of_torch import children
+from entoscope.internals.of_torch import named_modules
 from entoscope.model.anatomy import Anatomy
 from entoscope.model.bridged import Bridge, Bridged
 from entoscope.model.families import auto_class, kind_of
 from entoscope.model.plain import Plain
+from entoscope.model.routes import is_wide
+from entoscope.model.unwrapped import Unwrapped
 
 
 def is_bridge(model: Any) -> bool:
@@ -18,22 +18,11 @@ def is_bridge(model: Any) -> bool:
     return module is not None and isinstance(model, module.TransformerBridge)
 
 
-def named_modules(*roots: nn.Module) -> dict[nn.Module, str]:
-    """Each module under its shortest name, in a fraction of the time that torch takes on a bridge."""
-    names = dict.fromkeys(roots, "")
-    queue = list(names)
-    for module in queue:
-        for name, child in children(module).items():
-            if child is not None and child not in names:
-                names[child] = f"{names[module]}.{name}" if names[module] else name
-                queue.append(child)
-    return names
-
-
 def anatomy_of(model: Any, name: str) -> Anatomy:
     """For a model that is ours to change."""
     if kind_of(model.config) == "decoder":
-        return Bridged(_wrap(model, name))
+        unwrapped = Unwrapped(model) if is_wide(model) else None
+        return Bridged(_wrap(model, name), unwrapped)
     try:
         return Plain(model)
     except (AttributeError, ValueError) as error:

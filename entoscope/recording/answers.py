@@ -15,6 +15,11 @@ from entoscope.text.prompts import as_ids
 
 def answer_ids(model: Model, run: Run, answers: Any) -> list[np.ndarray]:
     """Each answer as the continuation of its prompt, or as the whole of what an encoder-decoder writes."""
+    if model.kind == "masked":
+        raise ValueError(
+            f"{model.name!r} is a masked model, which reads a text whole and continues none. Leave answers out, and "
+            "put its mask token in the prompt."
+        )
     is_ids = isinstance(answers, list | tuple) and len(run.inputs) == 1 and all(map(is_integer, answers))
     found, vocabulary = [], run.vocabulary
     for i, answer in enumerate(for_each_prompt([answers] if is_ids else answers, "answers", len(run.inputs))):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from entoscope.cache import selectors
 from entoscope.hashing import digest
 from entoscope.interventions.branches import Branch, branches, require_slope
 from entoscope.interventions.edits import Edit
@@ -17,6 +18,7 @@ from entoscope.model.checks import Place
 from entoscope.model.generation import Seen
 from entoscope.model.interface import Model
 from entoscope.model.taps import Batch
+from entoscope.recording.selection import Kept
 from entoscope.sites import SITES
 
 _KEYS = ("target", "versus", "metric", "measure_at")
@@ -73,3 +75,16 @@ def read_objective(model: Model, run: Run, given: Any) -> Objective:
     parts = [part for each in metric.targets.values() for part in (each.ids, str(each.ids.shape))]
     mark = digest(metric.name, np.ascontiguousarray(found[0].ends), *parts)
     return Objective(found, f"{metric.name} of {' − '.join(map(_shown, metric.targets.values()))}", mark)
+
+
+def require_gradients(model: Model, kept: Sequence[Kept], answered_length: int, generate: int) -> None:
+    """Refuse those that would not belong to the activations. `answered_length` is the longest with an answer, or 0."""
+    if answered_length and model.may_look_ahead(answered_length):
+        raise ValueError(
+            "With your own hooks, or a long-context rotary embedding, an answer can change the activations of its "
+            f"prompt, and the gradients are taken without it. Record {model.name!r} with answers or with gradients_of."
+        )
+    for each in kept:
+        model.verify_writes(each.site, each.layers)
+        if generate and each.positions:
+            selectors.require_from_start(selectors.kept_position(each.positions))

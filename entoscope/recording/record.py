@@ -7,7 +7,6 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from entoscope.cache import selectors
 from entoscope.cache.layout import Tokens
 from entoscope.cache.selectors import Position, Selector
 from entoscope.errors import argument, require_count, require_flag
@@ -25,7 +24,7 @@ from entoscope.progress import progress_bar
 from entoscope.recording import contents
 from entoscope.recording.answers import answer_ids
 from entoscope.recording.capture import Capture, Recorder, plan_captures
-from entoscope.recording.gradients import read_objective
+from entoscope.recording.gradients import read_objective, require_gradients
 from entoscope.recording.recipe import hook_mark, recipe_of
 from entoscope.recording.replay import require_same_behaviour
 from entoscope.recording.selection import (
@@ -105,15 +104,9 @@ def record(
     batch_size = None if batch_size is None else require_count("batch_size", batch_size)
     asked, final_state = asked_sites(sites, has_prompts=prompts is not None), require_flag("final_state", final_state)
     given = {"replace": replace, "add": add, "remove": remove}
-    of_runs = given | {
-        "position": position,
-        "answers": answers,
-        "gradients_of": gradients_of,
-        "generate": generate or None,
-    }
-    if prompts is None and (named := [name for name, value in of_runs.items() if value is not None]):
-        raise ValueError(
-            f"{argument(named[0])} and its like need prompts, and there are none. Give prompts, or leave it out."
+    if prompts is None:
+        _require_unused(
+            **given, position=position, answers=answers, gradients_of=gradients_of, generate=generate or None
         )
     if generate and answers is not None:
         raise ValueError(
@@ -127,11 +120,6 @@ def record(
     encoder = live.encoder(tokenizer)
     run = run_of(live, prompts, encoder, prepend_bos, truncate)
     live, inputs, edits = live.reading(run.sources), run.inputs, run.edits
-    if answers is not None and live.kind == "masked":
-        raise ValueError(
-            f"{live.name!r} is a masked model, which reads a text whole and continues none. Leave answers out, and put "
-            "its mask token in the prompt."
-        )
     if prompts is None:
         kept = weight_selections(live, asked, layer)
     else:
@@ -142,15 +130,8 @@ def record(
         live.verify()
         edits = [*edits, *read_edits(live, run, given, room=room)[0]]
     objective = None if gradients_of is None else read_objective(live, run, gradients_of)
-    if objective and tails and live.may_look_ahead(max(run.lengths + room)):
-        raise ValueError(
-            "With your own hooks, or a long-context rotary embedding, an answer can change the activations of its "
-            f"prompt, and the gradients are taken without it. Record {live.name!r} with answers or with gradients_of."
-        )
-    for each in kept if objective else ():
-        live.verify_writes(each.site, each.layers)
-        if generate and each.positions:
-            selectors.require_from_start(selectors.kept_position(each.positions))
+    if objective:
+        require_gradients(live, kept, max(run.lengths + room) if tails else 0, generate)
 
     if location:
         recipe = recipe_of(live, run, kept, edits, tails, dtype, generate, final_state)
@@ -168,13 +149,7 @@ def record(
     nodes = contents.model_nodes(live, run.tokenizer_json, kept) | edit_nodes(edits, copy=location is None)
     recorder, all_tokens = None, ""
     if inputs:
-        extended = inputs if tails is None else list(map(np.concatenate, zip(inputs, tails, strict=True)))
-        seen: dict[int, Seen] = {}
-        if generate:
-            places = [place for capture in captures for place in capture.places]
-            extended, seen = extend(
-                live, inputs, generate, places, lambda batch: Editor(live, edits, batch).taps(), batch_size, progress
-            )
+        extended, seen = _extended(live, run, tails, generate, captures, edits, batch_size, progress)
         tokens = _tokens(run, extended, kept, are_answers=tails is not None)
         all_tokens = digest(
             live.identity.weights, tokens.ids, tokens.lengths, *([run.lengths] if tails else []), *run.sources or ()
@@ -193,6 +168,32 @@ def record(
             if recorder:
                 stream(recorder, writer, bar.update)
     return open_cache(location.url)
+
+
+def _require_unused(**of_runs: Any) -> None:
+    if named := [name for name, value in of_runs.items() if value is not None]:
+        raise ValueError(
+            f"{argument(named[0])} and its like need prompts, and there are none. Give prompts, or leave it out."
+        )
+
+
+def _extended(
+    model: Model,
+    run: Run,
+    tails: list[np.ndarray] | None,
+    generate: int,
+    captures: list[Capture],
+    edits: list[Edit],
+    batch_size: int | None,
+    progress: bool | None,
+) -> tuple[list[np.ndarray], dict[int, Seen]]:
+    """Each prompt with its answer, or with what the model says next; and any activations that this showed."""
+    if not generate:
+        return run.inputs if tails is None else list(map(np.concatenate, zip(run.inputs, tails, strict=True))), {}
+    places = [place for capture in captures for place in capture.places]
+    return extend(
+        model, run.inputs, generate, places, lambda batch: Editor(model, edits, batch).taps(), batch_size, progress
+    )
 
 
 def _in_memory(nodes: dict[str, xr.Dataset], recorder: Recorder | None, bar: tqdm) -> xr.DataTree:

@@ -135,3 +135,20 @@ def test_bfloat16_is_as_near_to_float32_as_its_rounding_allows(family):
         assert_close(
             result.patched[prompt, layer], oracle.run(PROMPTS[prompt], edits).logits[-1].log_softmax(0)[7], 0.1
         )
+
+
+def test_the_manuals_path_patching_changes_one_heads_direct_path_alone():
+    model, (clean, corrupt) = tiny.shared("Llama"), tiny.prompts(6, 6)
+    oracle, (z, wrong) = (
+        EditOracle(model),
+        (es.activations(es.record(model, ids, "attn.z"), "attn.z") for ids in (clean, corrupt)),
+    )
+    held = es.record(model, clean, "attn.q", replace=xr.where((z["layer"] == 0) & (z["head"] == 2), wrong, z))
+    result = es.patch(model, clean, replace=es.activations(held, "attn.q").sel(layer=2, head=1), target=7)
+
+    heads = oracle.run(clean, []).site("attn.z").clone()
+    heads[0, :, 2] = oracle.run(corrupt, []).site("attn.z")[0, :, 2]
+    frozen = oracle.run(clean, [("attn.z", layer, replaced(ALL, heads[layer])) for layer in range(tiny.LAYERS)])
+    expected = oracle.run(clean, [("attn.q", 2, replaced((ALL, 1), frozen.site("attn.q")[2, :, 1]))])
+    assert abs(result.effect.item()) > 1e-2
+    assert_close(result.patched[0], expected.logits[-1].log_softmax(0)[7])

@@ -7,7 +7,7 @@ import torch
 import entoscope as es
 from entoscope.model import interface
 from entoscope.model.forms import as_model
-from tests import tiny
+from tests import other_kinds, tiny
 from tests.model import test_more_decoders as more
 from tests.oracle import assert_close
 from tests.sampling import sample
@@ -61,6 +61,20 @@ def test_gradients_pass_through_fused_attention(fused_calls):
 def test_blocks_that_differ_from_the_bridges_are_not_used():
     model = tiny.fresh()
     live = as_model(model)
-    twin = next(each for each in live._runner.unwrapped._twins.values() if type(each).__name__ == "GPT2Attention")
+    twin = next(each for each in live._anatomy._unwrapped._twins.values() if type(each).__name__ == "GPT2Attention")
     twin.scaling *= 3
     assert_close(es.activations(es.record(model, PROMPTS[0]), "resid.post")[0], more.plain_run(model, PROMPTS[0])[0])
+
+
+@pytest.mark.parametrize("family", sample(other_kinds.FAMILIES, ["Flan-T5", "ModernBERT"]))
+@pytest.mark.parametrize("site", ["attn.z", "attn.pattern"])
+def test_other_kinds_are_fused_unless_a_pattern_is_asked_for(family, site, fused_calls):
+    model = other_kinds.shared(family)
+    answers = tiny.prompts(9, 2, 5) if family in other_kinds.SEQ2SEQ else None
+    cache = es.record(model, PROMPTS, [site, "resid.post"], answers=answers)
+    assert (23 in fused_calls) == (site == "attn.z")
+    for prompt, ids in enumerate(PROMPTS):
+        expected = other_kinds.sites(model, ids, answers[prompt] if answers else ())
+        for name in (site, "resid.post"):
+            found = es.activations(cache, name, prompt=prompt).values
+            assert_close(found[tuple(map(slice, expected[name].shape))], expected[name])

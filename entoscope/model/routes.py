@@ -1,0 +1,21 @@
+"""The ways that a pass can take through the parts of a model that no tap looks into."""
+
+from typing import Any, Literal
+
+from entoscope.model.precision import HALF
+
+# Through every hook point; past a bridge's; or that, with attention that never holds its whole pattern.
+Route = Literal["usual", "unwrapped", "fused"]
+
+LEAST_FUSED = 128  # tokens in a sequence. Fused attention rounds differently, and would gain little on fewer.
+
+
+def is_wide(model: Any) -> bool:
+    """In half precision, only the usual route widens the attention scores."""
+    return not any(parameter.dtype in HALF for parameter in model.parameters())
+
+
+def may_fuse(model: Any) -> bool:
+    """Whether `transformers` has fused attention for it. A check on a few tokens would not show a lost cap."""
+    is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return bool(getattr(model, "_supports_sdpa", False) and not is_capped)
