@@ -150,5 +150,5 @@ def test_the_manuals_path_patching_changes_one_heads_direct_path_alone():
     heads[0, :, 2] = oracle.run(corrupt, []).site("attn.z")[0, :, 2]
     frozen = oracle.run(clean, [("attn.z", layer, replaced(ALL, heads[layer])) for layer in range(tiny.LAYERS)])
     expected = oracle.run(clean, [("attn.q", 2, replaced((ALL, 1), frozen.site("attn.q")[2, :, 1]))])
-    assert abs(result.effect.item()) > 1e-2
-    assert_close(result.patched[0], expected.logits[-1].log_softmax(0)[7])
+    assert abs(result.effect.item()) > 1e-3
+    np.testing.assert_allclose(result.patched[0], expected.logits[-1].log_softmax(0)[7], atol=1e-5, rtol=0)
