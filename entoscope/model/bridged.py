@@ -16,7 +16,6 @@ from entoscope.model.experts import Experts
 from entoscope.model.routes import Route
 from entoscope.model.taps import Batch, Deliver, Tap
 from entoscope.model.unwrapped import Unwrapped
-from entoscope.model.user_code import forwards_replaced
 from entoscope.sites import ROUTER, SITES, WRITERS, Site, Trait
 
 Bridge = Any  # a TransformerBridge; importing the class takes seconds
@@ -136,7 +135,8 @@ class Bridged(Anatomy):
         return functools.partial(self._bridge, batch.tokens.to(self.embedding.device), **{"use_cache": False} | inputs)
 
     def taking(self, route: Route, taps: Sequence[Tap]) -> contextlib.AbstractContextManager[None]:
-        return forwards_replaced(self._unwrapped.forwards(self, taps, route) if self._unwrapped else {})
+        assert self._unwrapped
+        return self._unwrapped.taken(self, taps, route)
 
     def _sublayer(self, site: Site, layer: int) -> Any:
         return children(self.blocks[layer]).get(str(site.sublayer))

@@ -217,11 +217,13 @@ def all_reached(runner: Runner, modules: Sequence[Any]) -> bool:
 
 
 def route_agrees(runner: Runner, route: Route) -> bool:
-    """Whether it gives the usual route's states, in blocks with no tap and in those with one in the MLP."""
-    batch, layers = probe_batch(len(runner.anatomy.embedding)), range(runner.n_layers)
-    opening = [Tap(SITES["mlp.in"], i, lambda *_: None) for i in layers if runner.anatomy.point(SITES["mlp.in"], i)]
+    """Whether it gives the usual route's states: with no tap, and with taps in an attention and in the MLPs."""
+    anatomy = runner.anatomy
+    places = [("attn.out", 0), *(("mlp.in", layer) for layer in range(runner.n_layers))]
+    inside = [Tap(SITES[name], i, lambda *_: None) for name, i in places if anatomy.point(SITES[name], i)]
+    batch = probe_batch(len(anatomy.embedding))
     try:
         usual = runner.run(batch)
-        return all(gap(runner.run(batch, taps, route=route), usual) <= tolerance() for taps in ((), opening))
+        return all(gap(runner.run(batch, taps, route=route), usual) <= tolerance() for taps in ((), inside))
     except Exception:  # a bridge may call its parts in a way of its own
         return False

@@ -217,8 +217,10 @@ def _read(source: Checkpoint, device: torch.device, shown: str) -> Any:
             model, report = loader.from_pretrained(
                 source.name, revision=source.revision, trust_remote_code=False, **options
             )
-            for parameter in model.parameters() if folder.is_dir() else ():
-                parameter.data = parameter.data.clone()
+            for parameter in model.parameters():
+                # gpt2's lie at odd addresses in their mapped file, where a short pass reads them a fifth slower.
+                if folder.is_dir() or parameter.data_ptr() % parameter.itemsize:
+                    parameter.data = parameter.data.clone()
     for key, held, wanted in sorted(report["mismatched_keys"]):
         raise ValueError(
             f"The checkpoint {source.name!r} has {key!r} in the shape {tuple(held)}, and its config.json asks for "

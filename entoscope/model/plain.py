@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from entoscope.kernels.basis import Numbers
 from entoscope.kernels.heads import ACTIVATIONS
 from entoscope.model.anatomy import Anatomy, Point, norm_numbers, small, token_tables
 from entoscope.model.families import FAMILIES, At
-from entoscope.model.routes import Route, is_wide, may_fuse
+from entoscope.model.routes import Route, attending_fused, is_wide, may_fuse
 from entoscope.model.sources import plain_inputs, sources_of
 from entoscope.model.taps import Batch, Deliver, Tap
 from entoscope.sites import SITES, Site, Trait
@@ -33,7 +33,8 @@ class Plain(Anatomy):
         self.architecture, self.width = type(model).__name__, self.embedding.shape[1]
         configs = (vars(module).get("config") for module in model.modules())  # T5's stacks each have one
         self._configs = list({id(each): each for each in configs if hasattr(each, "_attn_implementation")}.values())
-        self._attend_by("eager")  # no other kind computes the attention pattern
+        for config in self._configs:
+            config._attn_implementation = "eager"  # no other kind computes the attention pattern
         self.routes = ["fused"] if is_wide(model) and may_fuse(model) else []
         if family.head and family.head[1] not in ACTIVATIONS:
             raise ValueError(f"Its head has the activation {family.head[1]!r}, not one of {', '.join(ACTIVATIONS)}.")
@@ -87,17 +88,8 @@ class Plain(Anatomy):
             inputs = {"decoder_attention_mask" if name == "attention_mask" else name: x for name, x in inputs.items()}
         return lambda: self.model(**given | inputs)[0]
 
-    @contextlib.contextmanager
-    def taking(self, route: Route, taps: Sequence[Tap]) -> Iterator[None]:
-        try:
-            self._attend_by("eager" if any(tap.site.is_pattern for tap in taps) else "sdpa")
-            yield
-        finally:
-            self._attend_by("eager")
-
-    def _attend_by(self, implementation: str) -> None:
-        for config in self._configs:
-            config._attn_implementation = implementation
+    def taking(self, route: Route, taps: Sequence[Tap]) -> contextlib.AbstractContextManager[None]:
+        return attending_fused([] if any(tap.site.is_pattern for tap in taps) else self._configs)
 
     def _part(self, path: str) -> Any:
         return operator.attrgetter(path)(self.model)

@@ -1,5 +1,7 @@
 """The ways that a pass can take through the parts of a model that no tap looks into."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from entoscope.model.precision import HALF
@@ -19,3 +21,14 @@ def may_fuse(model: Any) -> bool:
     """Whether `transformers` has fused attention for it. A check on a few tokens would not show a lost cap."""
     is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     return bool(getattr(model, "_supports_sdpa", False) and not is_capped)
+
+
+@contextlib.contextmanager
+def attending_fused(configs: Sequence[Any]) -> Iterator[None]:
+    try:
+        for config in configs:
+            config._attn_implementation = "sdpa"
+        yield
+    finally:
+        for config in configs:
+            config._attn_implementation = "eager"

@@ -3,16 +3,18 @@
 A bridge spends a third of a short pass on hook points, and half of a long one on attention patterns.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
 from entoscope.model.anatomy import Anatomy
 from entoscope.model.copying import plain_copy
-from entoscope.model.routes import Route, may_fuse
+from entoscope.model.routes import Route, attending_fused, may_fuse
 from entoscope.model.speedups import Forward, faster_forwards
 from entoscope.model.taps import Tap
+from entoscope.model.user_code import forwards_replaced
 from entoscope.sites import BLOCK_INPUT, BLOCK_OUTPUT, SITES
 
 _BETWEEN_BLOCKS = (BLOCK_INPUT, BLOCK_OUTPUT, SITES["embed"])
@@ -23,15 +25,23 @@ class Unwrapped:
         """Make it before a bridge rewrites `model`."""
         twin, twins, _ = plain_copy(model)
         self._twins, self._config = {module: twins[id(module)] for module in model.modules()}, twin.config
-        faster = faster_forwards(twin.modules())
+        self._config._attn_implementation = "eager"
+        faster = faster_forwards(twin.modules(), are_tapped=False)
         for module in (module for module in twin.modules() if id(module) in faster):
             vars(module)["forward"] = faster[id(module)]
         can_switch = getattr(model, "_supports_attention_backend", False)  # older ones choose when they are built
         self.routes: list[Route] = ["fused", "unwrapped"] if can_switch and may_fuse(model) else ["unwrapped"]
 
-    def forwards(self, anatomy: Anatomy, taps: Sequence[Tap], route: Route) -> dict[nn.Module, Forward]:
+    @contextlib.contextmanager
+    def taken(self, anatomy: Anatomy, taps: Sequence[Tap], route: Route) -> Iterator[None]:
+        fused = [self._config] if route == "fused" else []
+        if fused and not any(tap.site.sublayer == "attn" for tap in taps):
+            fused.append(anatomy.model.config)  # which then makes no causal mask, so half of the scores are skipped
+        with attending_fused(fused), forwards_replaced(self._forwards(anatomy, taps)):
+            yield
+
+    def _forwards(self, anatomy: Anatomy, taps: Sequence[Tap]) -> dict[nn.Module, Forward]:
         """For one pass: each block with no tap inside, or else its attention, if that has none."""
-        self._config._attn_implementation = "sdpa" if route == "fused" else "eager"
         inside = {(tap.layer, tap.site.sublayer) for tap in taps if tap.site not in _BETWEEN_BLOCKS}
         opened, found = {layer for layer, _ in inside}, {}
         for layer, block in enumerate(anatomy.blocks):
