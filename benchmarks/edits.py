@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 import transformers
 import xarray as xr
+import zarr
 from torch import Tensor
 
 import entoscope as es
@@ -42,6 +43,8 @@ def main(setting: Setting) -> None:
             name, _, what, least = lines[1]
             times = list(map(show, medians([*(line[1] for line in lines), *filter(None, [least])], 3, 0.3)))
             row(name, *times[:3], f"{what}: {times[3]}" if least else "")
+        array = zarr.open_array(Path(folder, "store/activations/resid.post/activation"))
+        row("plain zarr, reading the first line's array", "", "", show(*medians([lambda: array[:]])), "")
 
 
 def passes(setting: Setting, plain: transformers.PreTrainedModel, tokens: Tensor) -> None:
@@ -65,6 +68,7 @@ def passes(setting: Setting, plain: transformers.PreTrainedModel, tokens: Tensor
         tolerance=2e-2,
         rounds=3,
     )
+    setting.floor("the same", recorded, tokens.numel())
 
     def autograd() -> Tensor:
         with torch.enable_grad():

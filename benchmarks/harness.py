@@ -105,9 +105,3 @@ def races(ours: dict[str, Work], peers: list[Work], *, tolerance: float = 1e-4, 
 def against(ours: float, *peers: float) -> list[str]:
     """Each peer's time, and our speed-up."""
     return [text for time in peers for text in (show(time), f"{time / ours:.{int(time < 10 * ours)}f}x")]
-
-
-def floor(name: str, ours: Work, products: Work) -> None:
-    """A row under a race: how much of our time its matrix products would take alone."""
-    own, least = medians([ours, products])
-    row(f"{name}, against the bare products", show(own), show(least), f"{least / own:.0%} of their rate", "", "", "")

@@ -1,4 +1,4 @@
-"""Recording less: a start that prompts share, and passes that stop early."""
+"""Recording: a start that prompts share, a long prompt, and passes that stop early."""
 
 import functools
 
@@ -20,9 +20,17 @@ def main(setting: Setting) -> None:
     def theirs(size: int) -> torch.Tensor:
         return torch.cat([setting.peer_activations(part, "hook_resid_post")[:, :, -1] for part in tokens.split(size)])
 
-    harness.race_header("A shared start")
+    harness.race_header("Recording")
     peers = [functools.partial(theirs, size) for size in (2, 8)]
     race("32 prompts that share 200 tokens and add 8, the last position", ours, peers, tolerance=1e-2, rounds=1)
+    long = setting.tokens(1, min(1024, model.context))
+
+    def whole_prompt() -> object:
+        return es.activations(es.record(model, long), "resid.post")[:, :, -1]
+
+    peers = [lambda: setting.peer_activations(long, "hook_resid_post")[:, :, -1]]
+    race(f"one prompt of {long.numel():,} tokens", whole_prompt, peers, tolerance=1e-2)
+    setting.floor("the same", whole_prompt, long.numel())
 
     prompts = setting.tokens(16, 128)
     works = [lambda final=final: es.record(model, prompts, layer=2, final_state=final) for final in (False, True)]

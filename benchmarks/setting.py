@@ -1,6 +1,7 @@
 """The model, the text and TransformerLens's code for each job."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,7 +13,7 @@ from transformer_lens.tools.analysis import logit_lens, logit_readout
 from transformers import AutoModelForCausalLM
 
 import entoscope as es
-from benchmarks.harness import Work
+from benchmarks.harness import Work, fastest, medians, row, show
 from entoscope.kernels.product import linear
 
 CHUNK_SIZES = (64, 256, 1024)
@@ -42,18 +43,42 @@ class Setting:
     def tokens(self, prompts: int, length: int) -> Tensor:
         return self.ids[: prompts * length].view(prompts, length)
 
-    def bare_products(self, tokens: int, rows: int) -> Work:
-        """The floor for a pass over so many tokens and a lens on so many rows: only the products by weights."""
-        weights = [w.detach() for w in AutoModelForCausalLM.from_pretrained(self.name).parameters() if w.ndim == 2]
-        is_conv, tables = (
-            self.bridge.original_model.config.model_type == "gpt2",
+    @functools.cached_property
+    def _layer_weights(self) -> list[Tensor]:
+        model, tables = (
+            AutoModelForCausalLM.from_pretrained(self.name),
             (self.bridge.cfg.d_vocab, self.bridge.cfg.n_ctx),
         )
-        layers = [(w.T if is_conv else w).clone() for w in weights if len(w) not in tables]
-        pairs = [(torch.randn(tokens, w.shape[1]), w) for w in layers if tokens]
-        tiles = self.bridge.W_U.T.split(4096 if rows > 256 else self.bridge.cfg.d_vocab)
-        pairs += [(part, tile) for part in torch.randn(rows, self.bridge.cfg.d_model).split(1024) for tile in tiles]
-        return lambda: [linear(*pair).shape for pair in pairs]
+        weights = [w.detach().float().clone() for w in model.parameters() if w.ndim == 2 and len(w) not in tables]
+        return [w.T for w in weights] if model.config.model_type == "gpt2" else weights
+
+    def bare_products(self, tokens: int, rows: int, *, read: bool = False) -> Work:
+        """The floor for a pass over so many tokens and a lens on so many rows: only the products by weights.
+
+        To `read` the logits adds the least that any probability takes: one maximum and one softmax, in place.
+        """
+        inputs = {width: torch.randn(tokens, width) for width in {w.shape[1] for w in self._layer_weights}}
+        table, states = self.bridge.W_U.T.clone(), torch.randn(rows, self.bridge.cfg.d_model)
+
+        def work(height: int, width: int) -> None:
+            for weight in self._layer_weights if tokens else ():
+                linear(inputs[weight.shape[1]], weight)
+            for part, tile in itertools.product(states.split(height) if rows else (), table.split(width)):
+                logits = linear(part, tile)
+                if read:
+                    logits.amax(1), torch.softmax(logits, 1, out=logits)
+
+        tiles = [(1024, 2048), (1536, 1024), (3072, 1024)] if rows > 256 else [(256, 4096), (256, len(table))]
+        return fastest(functools.partial(work, *tile) for tile in tiles[: 3 if rows else 1])
+
+    def floor(self, name: str, ours: Work, tokens: int, rows: int = 0) -> None:
+        """A row under a race: how much of our time the bare work would take alone."""
+        own, *least = medians(
+            [ours, *(self.bare_products(tokens, rows, read=read) for read in (False, True)[: 1 + bool(rows)])]
+        )
+        cells = [text for time in least for text in (show(time), f"{time / own:.0%} of ours")]
+        what = "its products alone" + ", and with a softmax and a maximum" * bool(rows)
+        row(f"{name}, against {what}", show(own), *cells, *[""] * (5 - len(cells)))
 
     def peer_activations(self, tokens: Tensor, hook: str) -> Tensor:
         """[batch, layer, position, ...], keeping no other hook and skipping the unembedding."""
