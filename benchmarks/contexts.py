@@ -3,11 +3,13 @@
 import tempfile
 
 import numpy as np
+import torch
 import transformers
 import xarray as xr
+import zarr
 
 import entoscope as es
-from benchmarks.harness import agree, header, medians, peak_megabytes, row, show
+from benchmarks.harness import against, agree, header, medians, peak_megabytes, row, show
 from benchmarks.setting import Setting
 
 NEURONS, TOP_K, ROWS_AT_ONCE = 3072, 20, 1024
@@ -36,6 +38,14 @@ def read(folder: str) -> None:
         values.isel(row=slice(start, start + ROWS_AT_ONCE)).load()
 
 
+def by_hand(folder: str) -> torch.Tensor:
+    """Plain zarr and a running `topk`, which finds the values and no contexts."""
+    array, best = zarr.open_array(f"{folder}/activations/mlp.post/activation"), torch.empty(0, NEURONS)
+    for start in range(0, array.shape[1], 4 * ROWS_AT_ONCE):
+        best = torch.cat([best, torch.from_numpy(array[0, start : start + 4 * ROWS_AT_ONCE])]).topk(TOP_K, 0).values
+    return best
+
+
 def contexts(folder: str, packed: bool) -> xr.Dataset:
     cache = es.open_cache(folder)
     return es.top_contexts(es.activations(cache, "mlp.post", layer=0, packed=packed), cache, top_k=TOP_K)
@@ -48,13 +58,32 @@ def measure(tokens: int) -> None:
         works = {"padded": lambda: contexts(folder, False), "packed": lambda: contexts(folder, True)}
         for work in works.values():
             agree(work()["value"].sel(neuron=7), expected, 0)
-        reading, *times = medians([lambda: read(folder), *works.values()], 3)
+        agree(by_hand(folder)[:, 7], expected, 0)
+        reading, peer, *times = medians([lambda: read(folder), lambda: by_hand(folder), *works.values()], 3)
         for (name, work), time in zip(works.items(), times, strict=True):
-            row(f"{tokens:,}", name, show(time), show(reading), f"{time / reading:.2f}x", f"{peak_megabytes(work):.0f}")
+            row(
+                f"{tokens:,}",
+                name,
+                show(time),
+                *against(time, peer),
+                show(reading),
+                f"{time / reading:.2f}x",
+                f"{peak_megabytes(work):.0f}",
+            )
 
 
 def main(setting: Setting) -> None:
     title = f"`top_contexts` for {NEURONS:,} neurons, over a synthetic store"
-    header(title, "tokens", "array", "time", "reading the store", "against reading", "peak MB")
+    header(
+        title,
+        "tokens",
+        "array",
+        "time",
+        "zarr and `topk`",
+        "speed-up",
+        "reading the store",
+        "against reading",
+        "peak MB",
+    )
     for tokens in (25_000, 100_000):
         measure(tokens)

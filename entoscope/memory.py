@@ -1,9 +1,11 @@
 """How much memory is free, and giving it back."""
 
 import ctypes
+import functools
 import platform
 from pathlib import Path
 
+import numpy as np
 import psutil
 from rich import filesize
 
@@ -21,6 +23,15 @@ def require_memory(needed: float, what: str, remedy: str) -> None:
     """Refuse work that needs more bytes than are free."""
     if needed > (free := available_memory()):
         raise MemoryError(f"{what} needs {in_bytes(needed)}, and {in_bytes(free)} of memory is free. {remedy}")
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stop glibc from giving each tile or activation back to the system, only to page in the next.
+
+    It keeps up to twice the largest block that it has freed (see M_MMAP_THRESHOLD in `man mallopt`).
+    """
+    np.empty(31 * 2**20, np.uint8)  # just under the most that counts; it is never touched
 
 
 def release_freed_memory() -> None:

@@ -65,7 +65,8 @@ def attribute(
         raise ValueError(f"centre={centre!r} is not True or False. To measure from another token, give versus=.")
     cache = plain(cache)
     _require_linear(cache)
-    sites, tokens = _sites_of_parts(cache, neurons), Tokens.of(cache)
+    tokens = Tokens.of(cache)
+    sites = _sites_of_parts(cache, tokens, neurons)
     layout.final_states(cache, "attribute")
     position = selectors.kept_position(cache.attrs) if position is None else position
     chosen_rows = select_rows(cache, tokens, np.arange(len(tokens.lengths)), position)
@@ -121,7 +122,7 @@ def _require_linear(cache: xr.DataTree) -> None:
         )
 
 
-def _sites_of_parts(cache: xr.DataTree, neurons: bool) -> dict[str, Site]:
+def _sites_of_parts(cache: xr.DataTree, tokens: Tokens, neurons: bool) -> dict[str, Site]:
     """Without an MLP's neurons, a bias cannot be followed through a post-norm."""
     held = layout.recorded(cache, "activations")
     node = cache["sublayers"].children.get("mlp") if "sublayers" in cache.children else None
@@ -131,7 +132,7 @@ def _sites_of_parts(cache: xr.DataTree, neurons: bool) -> dict[str, Site]:
     site = "mlp.post" if neurons or hides_bias or ("mlp.out" not in held and "mlp.post" in held) else "mlp.out"
     parts = {"attention": "attn.z"} | ({"cross": "cross.z"} if layout.kind_of(cache) == "encoder-decoder" else {})
     needed = ["embed", *parts.values(), site]
-    if lacking := [name for name in needed if name not in held or not _is_whole(cache, name)]:
+    if lacking := [name for name in needed if name not in held or not _is_whole(cache, tokens, name)]:
         raise ValueError(
             f"attribute needs every layer of {', '.join(needed)}, whole and at the same positions, and this cache "
             f"lacks some or all of {', '.join(lacking)}. Use record(model, prompts, sites={needed})."
@@ -139,10 +140,10 @@ def _sites_of_parts(cache: xr.DataTree, neurons: bool) -> dict[str, Site]:
     return {part: SITES[name] for part, name in (parts | {"mlp": site}).items()}
 
 
-def _is_whole(cache: xr.DataTree, site: str) -> bool:
+def _is_whole(cache: xr.DataTree, tokens: Tokens, site: str) -> bool:
     node, depth = cache["activations"].children[site], cache.attrs["n_layers"]
     has_parts = "sublayers" in cache.children and not any(str(name).startswith("whole_") for name in node.attrs)
-    rows = Tokens.of(cache, site).kept == Tokens.of(cache).kept
+    rows = tokens.of_node(node).kept == tokens.kept
     return has_parts and node.sizes.get("layer", depth) == depth and bool(rows.all())
 
 

@@ -67,9 +67,9 @@ class Tokens:
         source = (array(node, "source"), array(node, "source_length")) if "source" in node.variables else None
         tokens = cls(*(array(node, name) for name in names), kind=kind_of(cache), source=source)
         tokens._require_sizes(cache)
-        return tokens if site is None else tokens._of_node(cache["activations"].children[site])
+        return tokens if site is None else tokens.of_node(cache["activations"].children[site])
 
-    def _of_node(self, node: Any) -> "Tokens":
+    def of_node(self, node: Any) -> "Tokens":
         return self.keeping(array(node, "kept")) if "kept" in node.variables else self
 
     def keeping(self, kept: np.ndarray) -> "Tokens":
@@ -99,7 +99,7 @@ class Tokens:
             raise sliced("source_index")
         for node in cache.subtree:
             for name in {"activation", "final", "initial"} & node.variables.keys():
-                sizes, own = node.variables[name].sizes, self._of_node(node)
+                sizes, own = node.variables[name].sizes, self.of_node(node)
                 site = SITES.get(str(node.name))
                 dim = "pair" if site and site.is_pattern else "row"
                 if sizes.get(dim) != (own.offsets(site)[-1] if dim == "pair" else np.count_nonzero(own.kept)):

@@ -18,7 +18,9 @@ class Leaders:
     def add(self, block: Float[np.ndarray, "row column"]) -> tuple[Indices, Indices, Indices]:
         """The column, slot and row in `block` of each value that took a slot."""
         row, column = self._candidates(block)
-        touched, first, counts = np.unique(column, return_index=True, return_counts=True)
+        counts = np.bincount(column)
+        touched, counts = np.flatnonzero(counts), counts[counts > 0]
+        first = np.cumsum(counts) - counts
         cells = np.repeat(np.arange(len(touched)), counts), np.arange(len(row)) - np.repeat(first, counts)
         shape = len(touched), counts.max(initial=0)
         values, rows = np.full(shape, np.nan, self.values.dtype), np.full(shape, self._seen + len(block))
@@ -48,7 +50,7 @@ class Leaders:
         if (crowded := np.flatnonzero(np.bincount(column) > 2 * self._k)).size:
             hits[:, crowded] = self._best(block.take(crowded, 1))
             row, column = np.divmod(np.flatnonzero(hits), block.shape[1])
-        order = np.argsort(column, kind="stable")
+        order = np.argsort(column.astype(np.min_scalar_type(block.shape[1])), kind="stable")  # short ones sort by radix
         return row[order], column[order]
 
     def _best(self, block: Float[np.ndarray, "row column"]) -> Bool[np.ndarray, "row column"]:

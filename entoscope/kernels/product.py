@@ -32,15 +32,22 @@ def linear(
         parts = weight.split(max(_WIDENED_AT_ONCE // weight.shape[1], 1))
         product = torch.cat([linear(x, part.to(x.dtype)) for part in parts], dim=-1)
         return product if bias is None else product.add_(bias)
-    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and weight.numel()
-    if not (plain and x.ndim > 1 and has_onednn()):
+    if not (_takes_onednn(x) and x.ndim > 1 and weight.numel()):
         return functional.linear(x, weight, bias)
-    weight, bias, rows = dense(weight), bias if bias is None else bias.contiguous(), x.numel() // x.shape[-1]
-    if rows < 256 or not rows % 16:
+    weight, bias = dense(weight), bias if bias is None else bias.contiguous()
+    if (padded := _padded(x)) is x:
         return onednn_linear(x, weight, bias)
-    # oneDNN keeps compiled code for each shape, which over a corpus of uneven lengths comes to hundreds of MB.
-    padded = functional.pad(x.reshape(rows, -1), (0, 0, 0, -rows % 16))
-    return onednn_linear(padded, weight, bias)[:rows].view(*x.shape[:-1], -1)
+    return onednn_linear(padded, weight, bias)[: x.shape[:-1].numel()].view(*x.shape[:-1], -1)
+
+
+def _takes_onednn(x: Tensor) -> bool:
+    return bool(x.is_cpu and x.dtype == torch.float32 and x.numel() and has_onednn())
+
+
+def _padded(x: Float[Tensor, "*batch width"]) -> Float[Tensor, "*rows width"]:
+    """oneDNN keeps compiled code for each shape, which over a corpus of uneven lengths comes to hundreds of MB."""
+    rows = x.shape[:-1].numel()
+    return x if rows < 256 or not rows % 16 else functional.pad(x.reshape(rows, -1), (0, 0, 0, -rows % 16))
 
 
 class _ByInputAlone(torch.autograd.Function):
@@ -76,7 +83,10 @@ class Matrix:
 
     def bind(self, rows: Float[Tensor, "row width"], bias: Float[Tensor, " vocab"] | None = None) -> Product:
         """A function from a choice of tokens to `rows @ weight[tokens].T + bias[tokens]`."""
-        return lambda columns: linear(rows, self._weight[columns], None if bias is None else bias[columns])
+        padded = _padded(rows) if _takes_onednn(rows) else rows  # once, and not for each tile
+        return lambda columns: linear(padded, self._weight[columns], None if bias is None else bias[columns])[
+            : len(rows)
+        ]
 
 
 class TensorCoreMatrix(Matrix):

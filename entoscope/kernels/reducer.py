@@ -13,7 +13,7 @@ from entoscope.kernels.product import Product
 from entoscope.kernels.ranks import MANY_TARGETS, RunningRanks, SortedRanks
 from entoscope.kernels.readout import MASKED, Readout
 from entoscope.kernels.sets import RunningMass, Sets, row_mass
-from entoscope.kernels.softmax import RunningSoftmax, expectation
+from entoscope.kernels.softmax import RunningSoftmax, Weights, expectation
 from entoscope.kernels.top_k import RunningTopK
 
 # Rows and columns of a tile: within the cache on a CPU, and large enough to hide launches on a GPU.
@@ -137,9 +137,9 @@ def _reduce_tiles(logits: Product, spans: list[slice], query: Query, rows: Tenso
         if query.row_sets is not None:
             masses.update(row_mass(weights.values, query.row_sets - span.start), weights.peak, weights.of_peak)
         if divergence:
-            divergence.update(softmax, span)
+            divergence.update(weights, span)
         if query.entropy:
-            entropies.append(-softmax.expected_log(weights))
+            entropies.append(-weights.expected_log(weights))
         del tile, blocks, weights  # before the next tile is made
 
     log_share, log_probability = softmax.result()
@@ -172,10 +172,10 @@ class _RunningDivergence:
         self._softmax, self._columns = RunningSoftmax(), columns
         self._within_tiles: list[Tensor] = []
 
-    def update(self, lens: RunningSoftmax, span: slice) -> None:
+    def update(self, lens: Weights, span: slice) -> None:
         weights = self._softmax.update(Blocks(self._logits(span), self._columns), keep_tile=True)
-        cross = lens.expected_log(weights.take(self._index))
-        self._within_tiles.append(self._softmax.expected_log(weights)[self._index] - cross)
+        cross = lens.expected_log(weights, self._index)
+        self._within_tiles.append(weights.expected_log(weights)[self._index] - cross)
 
     def result(self, lens_log_share: Float[Tensor, "tile row 1"]) -> Float[Tensor, "row 1"]:
         log_share = self._softmax.result()[0][:, self._index]

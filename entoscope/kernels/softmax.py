@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from einops import reduce
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from entoscope.kernels.blocks import Blocks
@@ -19,9 +19,14 @@ class Weights(NamedTuple):
     peak: Float[Tensor, "row 1"]  # the highest logit
     of_peak: Float[Tensor, "row 1"]  # its weight
     total: Float[Tensor, "row 1"]
+    below_peak: Float[Tensor, "row column"] | None  # the logits less the peak, if they were kept
+    log_sum: Float[Tensor, "row 1"]  # of their exponentials
 
-    def take(self, rows: Tensor) -> "Weights":
-        return Weights(*(each.index_select(0, rows) for each in self))
+    def expected_log(self, under: "Weights", rows: Int[Tensor, " row"] | None = None) -> Float[Tensor, "row 1"]:
+        """The mean log of this softmax under those weights, which it overwrites, or under a copy of their `rows`."""
+        assert self.below_peak is not None
+        values, total = (x if rows is None else x.index_select(0, rows) for x in (under.values, under.total))
+        return values.mul_(self.below_peak).sum(1, keepdim=True) / total - self.log_sum
 
 
 class RunningSoftmax:
@@ -32,35 +37,35 @@ class RunningSoftmax:
 
     def __init__(self) -> None:
         self._peaks: list[Tensor] = []
-        self._sums: list[Tensor] = []  # of each weight over the peak's
-        self._below_peak: Tensor | None = None
+        self._log_sums: list[Tensor] = []
+        self._room: Tensor | None = None
 
     def update(self, blocks: Blocks, *, keep_tile: bool) -> Weights:
         """The weights take the tile's place, where they stay in cache, unless it is kept for `expected_log`."""
         tile, peak = blocks.tile, blocks.peaks.amax(1, keepdim=True)
-        first, values = tile[:, :1] - peak, torch.empty_like(tile) if keep_tile else tile
+        first, values = tile[:, :1] - peak, self._room_for(tile) if keep_tile else tile
         tile[:, :1] = peak
         torch.softmax(tile, 1, out=values)
         of_peak, share = values[:, :1].clone(), first.exp()
         values[:, :1] = of_peak * share
+        in_peaks = of_peak.reciprocal().sub_(1).add_(share).clamp_(min=1)
         self._peaks.append(peak)
-        self._sums.append(of_peak.reciprocal().sub_(1).add_(share).clamp_(min=1))
+        self._log_sums.append(in_peaks.log())
         if keep_tile:
-            self._below_peak = tile.sub_(peak)
-            tile[:, :1] = first
-        return Weights(values, peak, of_peak, of_peak * self._sums[-1])
+            tile.sub_(peak)[:, :1] = first
+        return Weights(values, peak, of_peak, of_peak * in_peaks, tile if keep_tile else None, self._log_sums[-1])
 
-    def expected_log(self, weights: Weights) -> Float[Tensor, "row 1"]:
-        """The mean log of the latest tile's softmax, under `weights`, which it overwrites."""
-        assert self._below_peak is not None
-        return weights.values.mul_(self._below_peak).sum(1, keepdim=True) / weights.total - self._sums[-1].log()
+    def _room_for(self, tile: Float[Tensor, "row column"]) -> Float[Tensor, "row column"]:
+        """The same for each, since fresh memory is slow to touch. No tile is larger than the first."""
+        self._room = tile.new_empty(tile.numel()) if self._room is None else self._room
+        return self._room[: tile.numel()].view(tile.shape)
 
     def result(self) -> tuple[Float[Tensor, "tile row 1"], Callable[[Tensor], Tensor]]:
         """The log of each tile's share of the probability, and a function from logits to log-probabilities."""
         peaks = torch.stack(self._peaks)
         peaks = peaks.double() if has_float64(peaks.device) else peaks  # which saves only the last digit
         highest = peaks.amax(0)
-        log_mass = (peaks - highest) + torch.stack(self._sums).log_()
+        log_mass = (peaks - highest) + torch.stack(self._log_sums)
         log_total = log_mass.logsumexp(0)
         return log_mass - log_total, lambda logit: (logit - highest) - log_total
 

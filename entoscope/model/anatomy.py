@@ -80,7 +80,7 @@ class Anatomy(abc.ABC):
         """A call that gives the logits. What does not depend on taps is run now, and if `is_usual`, may be kept."""
 
     @abc.abstractmethod
-    def taking(self, route: Route, taps: Sequence[Tap]) -> AbstractContextManager[Any]:
+    def taking(self, route: Route, taps: Sequence[Tap], inputs: dict[str, Any]) -> AbstractContextManager[Any]:
         """While it is open, a pass takes this one of `routes` wherever `taps` allow."""
 
     def experts(self, layer: int) -> Experts | None:

@@ -134,9 +134,11 @@ class Bridged(Anatomy):
     def bind(self, batch: Batch, inputs: dict[str, Any], *, is_usual: bool) -> Callable[[], Tensor]:
         return functools.partial(self._bridge, batch.tokens.to(self.embedding.device), **{"use_cache": False} | inputs)
 
-    def taking(self, route: Route, taps: Sequence[Tap]) -> contextlib.AbstractContextManager[None]:
+    def taking(
+        self, route: Route, taps: Sequence[Tap], inputs: dict[str, Any]
+    ) -> contextlib.AbstractContextManager[None]:
         assert self._unwrapped
-        return self._unwrapped.taken(self, taps, route)
+        return self._unwrapped.taken(self, taps, route, is_whole=not inputs)
 
     def _sublayer(self, site: Site, layer: int) -> Any:
         return children(self.blocks[layer]).get(str(site.sublayer))

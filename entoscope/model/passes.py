@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from entoscope.internals.of_torch import own_tensors
 from entoscope.kernels.devices import plain_arithmetic
+from entoscope.memory import keep_freed_memory
 from entoscope.model import precision
 from entoscope.model.anatomy import Anatomy
 from entoscope.model.families import kind_of
@@ -67,6 +68,7 @@ class Runner:
         With `stop_early` it ends once each tap that reads has read, and its result means nothing.
         """
         anatomy, final = self.anatomy, list[Tensor]()
+        keep_freed_memory()
 
         def finish(state: Tensor, batch: Batch) -> None:
             final.append(state)
@@ -91,7 +93,7 @@ class Runner:
         calls, late = [0] * len(taps), dict[Any, list[Deliver]]()
         with self.prepared(in_float32=in_float32, user_hooks=user_hooks), contextlib.ExitStack() as stack:
             if route != "usual":
-                stack.enter_context(anatomy.taking(route, taps))
+                stack.enter_context(anatomy.taking(route, taps, inputs))
             forward = anatomy.bind(batch, inputs, is_usual=not (under_hooks or in_float32))
             for index, tap in enumerate(taps):
                 deliver = self._deliverer(tap, batch, calls, index)

@@ -88,7 +88,9 @@ class Plain(Anatomy):
             inputs = {"decoder_attention_mask" if name == "attention_mask" else name: x for name, x in inputs.items()}
         return lambda: self.model(**given | inputs)[0]
 
-    def taking(self, route: Route, taps: Sequence[Tap]) -> contextlib.AbstractContextManager[None]:
+    def taking(
+        self, route: Route, taps: Sequence[Tap], inputs: dict[str, Any]
+    ) -> contextlib.AbstractContextManager[None]:
         return attending_fused([] if any(tap.site.is_pattern for tap in taps) else self._configs)
 
     def _part(self, path: str) -> Any:

@@ -33,9 +33,10 @@ class Unwrapped:
         self.routes: list[Route] = ["fused", "unwrapped"] if can_switch and may_fuse(model) else ["unwrapped"]
 
     @contextlib.contextmanager
-    def taken(self, anatomy: Anatomy, taps: Sequence[Tap], route: Route) -> Iterator[None]:
+    def taken(self, anatomy: Anatomy, taps: Sequence[Tap], route: Route, *, is_whole: bool) -> Iterator[None]:
+        """A pass `is_whole` if it has no padding to mask and no kept keys."""
         fused = [self._config] if route == "fused" else []
-        if fused and not any(tap.site.sublayer == "attn" for tap in taps):
+        if fused and is_whole and not any(tap.site.sublayer == "attn" for tap in taps):
             fused.append(anatomy.model.config)  # which then makes no causal mask, so half of the scores are skipped
         with attending_fused(fused), forwards_replaced(self._forwards(anatomy, taps)):
             yield

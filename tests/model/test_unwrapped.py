@@ -1,5 +1,7 @@
 """Blocks that no tap looks into run without their bridge, and on long prompts with fused attention."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import entoscope as es
 from entoscope.model import interface
 from entoscope.model.forms import as_model
 from tests import other_kinds, tiny
+from tests.edit_oracle import EditOracle, added
 from tests.model import test_more_decoders as more
 from tests.oracle import assert_close
 from tests.sampling import sample
@@ -78,3 +81,19 @@ def test_other_kinds_are_fused_unless_a_pattern_is_asked_for(family, site, fused
         for name in (site, "resid.post"):
             found = es.activations(cache, name, prompt=prompt).values
             assert_close(found[tuple(map(slice, expected[name].shape))], expected[name])
+
+
+@pytest.mark.parametrize("family", sample(["GPT-2", "Mistral", "GPT-NeoX", "Gemma-3"], ["Mistral"]))
+def test_passes_that_go_on_from_kept_keys_are_fused_too(family, fused_calls):
+    oracle, vector = EditOracle(tiny.shared(family)), torch.linspace(-1, 1, tiny.WIDTH)
+    steer = es.place(vector, "resid.post", position=-9)
+    result = es.patch(oracle.model, PROMPTS, add=steer, over="layer", target=5)
+    assert 9 in fused_calls
+    for (prompt, ids), layer in itertools.product(enumerate(PROMPTS), range(tiny.LAYERS)):
+        logits = oracle.run(ids, [("resid.post", layer, added(-9, vector))]).logits
+        assert_close(result.patched[prompt, layer], logits[-1].log_softmax(0)[5])
+
+    sharing = [tiny.prompts(40)[0] + end for end in tiny.prompts(*[11] * 6, seed=1)]
+    states = es.activations(es.record(oracle.model, sharing), "resid.post")
+    assert 11 in fused_calls
+    assert_close(states, torch.stack([oracle.run(ids).site("resid.post") for ids in sharing]))

@@ -24,7 +24,7 @@ from entoscope.lenses.engine.routes import Projector, Route, model_readout, rout
 from entoscope.lenses.reference import final_states
 from entoscope.lenses.report import Output, Report
 from entoscope.lenses.summing import Summing
-from entoscope.memory import release_freed_memory, require_memory
+from entoscope.memory import keep_freed_memory, release_freed_memory, require_memory
 from entoscope.progress import progress_bar
 from entoscope.sites import SITES
 from entoscope.store.reading import CacheHandle
@@ -54,6 +54,7 @@ def compute(x: xr.DataArray, cache: xr.DataTree, job: Job, progress: bool | None
         f"A result of {count:,} rows",
         "Select less, lower top_k, or open a store with chunks= and write the lazy result with to_zarr.",
     )
+    keep_freed_memory()
     if job.sources is not None:
         require_own_values(x, [source.get() for source in job.sources], SITES[str(job.route.site)])
     by_weights = "d_model" not in x.dims or job.route.translators is not None
