@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from entoscope.kernels.basis import Numbers
 from entoscope.kernels.devices import as_array
 from entoscope.model.experts import Experts
-from entoscope.model.routes import Route
+from entoscope.model.shortcuts import Shortcut
 from entoscope.model.taps import Batch, Deliver, Tap
 from entoscope.sites import Kind, Site, Trait, sites_of
 
@@ -32,7 +32,7 @@ class Anatomy(abc.ABC):
     width: int
     context: int
     is_summed: bool  # or else the stream itself is normalised after each sublayer
-    routes: Sequence[Route]  # besides the usual one, the fastest first
+    shortcuts: Sequence[Shortcut]  # the fastest first
     default_bos = False
     compatibility_mode = False
     residual_multiplier = 1.0
@@ -80,8 +80,8 @@ class Anatomy(abc.ABC):
         """A call that gives the logits. What does not depend on taps is run now, and if `is_usual`, may be kept."""
 
     @abc.abstractmethod
-    def taking(self, route: Route, taps: Sequence[Tap], inputs: dict[str, Any]) -> AbstractContextManager[Any]:
-        """While it is open, a pass takes this one of `routes` wherever `taps` allow."""
+    def taking(self, shortcut: Shortcut, taps: Sequence[Tap], inputs: dict[str, Any]) -> AbstractContextManager[Any]:
+        """While it is open, a pass takes this one of `shortcuts` wherever `taps` allow."""
 
     def experts(self, layer: int) -> Experts | None:
         return None

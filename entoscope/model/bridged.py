@@ -13,7 +13,7 @@ from entoscope.internals.of_torch import children
 from entoscope.kernels.basis import Numbers
 from entoscope.model.anatomy import Anatomy, Point, norm_numbers, token_tables
 from entoscope.model.experts import Experts
-from entoscope.model.routes import Route
+from entoscope.model.shortcuts import Shortcut
 from entoscope.model.taps import Batch, Deliver, Tap
 from entoscope.model.unwrapped import Unwrapped
 from entoscope.sites import ROUTER, SITES, WRITERS, Site, Trait
@@ -46,7 +46,7 @@ _POST_NORMS = {"attn": "ln1_post", "mlp": "ln2_post"}
 
 class Bridged(Anatomy):
     def __init__(self, bridge: Bridge, unwrapped: Unwrapped | None = None) -> None:
-        self._unwrapped, self.routes = unwrapped, unwrapped.routes if unwrapped else []
+        self._unwrapped, self.shortcuts = unwrapped, unwrapped.shortcuts if unwrapped else []
         self._bridge = self.root = bridge
         self.settings = cfg = bridge.cfg
         self.model, self.blocks, self.embedding = bridge.original_model, list(bridge.blocks), bridge.W_E
@@ -135,10 +135,10 @@ class Bridged(Anatomy):
         return functools.partial(self._bridge, batch.tokens.to(self.embedding.device), **{"use_cache": False} | inputs)
 
     def taking(
-        self, route: Route, taps: Sequence[Tap], inputs: dict[str, Any]
+        self, shortcut: Shortcut, taps: Sequence[Tap], inputs: dict[str, Any]
     ) -> contextlib.AbstractContextManager[None]:
         assert self._unwrapped
-        return self._unwrapped.taken(self, taps, route, is_whole=not inputs)
+        return self._unwrapped.taken(self, taps, shortcut, is_whole=not inputs)
 
     def _sublayer(self, site: Site, layer: int) -> Any:
         return children(self.blocks[layer]).get(str(site.sublayer))

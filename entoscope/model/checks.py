@@ -19,7 +19,7 @@ from entoscope.kernels.devices import plain_arithmetic, to_tensor
 from entoscope.kernels.product import linear
 from entoscope.kernels.readout import Readout
 from entoscope.model.passes import Runner, UnreachedSite
-from entoscope.model.routes import Route
+from entoscope.model.shortcuts import Shortcut
 from entoscope.model.sources import sources_of
 from entoscope.model.taps import Batch, Tap
 from entoscope.sites import BLOCK_OUTPUT, ROUTER, SITES, Kind, Site, Trait
@@ -216,14 +216,14 @@ def all_reached(runner: Runner, modules: Sequence[Any]) -> bool:
     return reached == set(modules)
 
 
-def route_agrees(runner: Runner, route: Route) -> bool:
-    """Whether it gives the usual route's states: with no tap, and with taps in an attention and in the MLPs."""
+def shortcut_agrees(runner: Runner, shortcut: Shortcut) -> bool:
+    """Whether it gives the states of a pass with none: with no tap, and with taps in an attention and in the MLPs."""
     anatomy = runner.anatomy
     places = [("attn.out", 0), *(("mlp.in", layer) for layer in range(runner.n_layers))]
     inside = [Tap(SITES[name], i, lambda *_: None) for name, i in places if anatomy.point(SITES[name], i)]
     batch = probe_batch(len(anatomy.embedding))
     try:
         usual = runner.run(batch)
-        return all(gap(runner.run(batch, taps, route=route), usual) <= tolerance() for taps in ((), inside))
+        return all(gap(runner.run(batch, taps, shortcut=shortcut), usual) <= tolerance() for taps in ((), inside))
     except Exception:  # a bridge may call its parts in a way of its own
         return False

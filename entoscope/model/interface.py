@@ -18,7 +18,7 @@ from entoscope.model import checks, write_checks
 from entoscope.model.checks import Place
 from entoscope.model.identity import Identity
 from entoscope.model.passes import Runner
-from entoscope.model.routes import LEAST_FUSED, Route
+from entoscope.model.shortcuts import LEAST_FUSED, Shortcut
 from entoscope.model.sources import Sources
 from entoscope.model.taps import Batch, Start, Tap
 from entoscope.sites import BLOCK_OUTPUT, EXPERT_WEIGHTS, ROUTER, SITES, Site
@@ -153,17 +153,17 @@ class Model(HasTokenizer):
         if self.hooks and self._has_unseen_hooks:
             self._compare_with_own(batch, user_hooks=True)
         return self._runner.run(
-            batch, taps, late_patterns=self._found.late_patterns, route=self._route(batch), **options
+            batch, taps, late_patterns=self._found.late_patterns, shortcut=self._shortcut(batch), **options
         )
 
-    def _route(self, batch: Batch) -> Route:
-        """The fastest that has been shown to give what the usual one does, on which the caller's hooks lie."""
+    def _shortcut(self, batch: Batch) -> Shortcut | None:
+        """The fastest that has been shown to change nothing. Any would pass the caller's hooks by."""
         longest = max(batch.tokens.shape[1], self.sources.lengths[batch.prompts].max() if self.sources else 0)
-        for route in () if self.hooks else self._anatomy.routes:
-            pays = route != "fused" or longest >= LEAST_FUSED
-            if pays and self.once(route, functools.partial(checks.route_agrees, self._runner, route)):
-                return route
-        return "usual"
+        for shortcut in () if self.hooks else self._anatomy.shortcuts:
+            pays = shortcut != "fused" or longest >= LEAST_FUSED
+            if pays and self.once(shortcut, functools.partial(checks.shortcut_agrees, self._runner, shortcut)):
+                return shortcut
+        return None
 
     def _with_sources(self, batch: Batch) -> Batch:
         if self.kind != "encoder-decoder":

@@ -16,7 +16,7 @@ from entoscope.model import precision
 from entoscope.model.anatomy import Anatomy
 from entoscope.model.families import kind_of
 from entoscope.model.reaching import Prepared, at_softmax, in_order, until_read
-from entoscope.model.routes import Route
+from entoscope.model.shortcuts import Shortcut
 from entoscope.model.sources import plain_inputs
 from entoscope.model.taps import Batch, Deliver, Start, Tap
 from entoscope.model.user_code import Hook, UserCode, forwards_replaced, lent, muted
@@ -59,7 +59,7 @@ class Runner:
         start: Start | None = None,
         late_patterns: bool = False,
         stop_early: bool = False,
-        route: Route = "usual",
+        shortcut: Shortcut | None = None,
         **inputs: Any,
     ) -> Float[Tensor, "batch position width"]:
         """The final state, or with `logits` the model's own logits. `inputs` go to the model.
@@ -92,8 +92,8 @@ class Runner:
             act.prepare(batch)
         calls, late = [0] * len(taps), dict[Any, list[Deliver]]()
         with self.prepared(in_float32=in_float32, user_hooks=user_hooks), contextlib.ExitStack() as stack:
-            if route != "usual":
-                stack.enter_context(anatomy.taking(route, taps, inputs))
+            if shortcut:
+                stack.enter_context(anatomy.taking(shortcut, taps, inputs))
             forward = anatomy.bind(batch, inputs, is_usual=not (under_hooks or in_float32))
             for index, tap in enumerate(taps):
                 deliver = self._deliverer(tap, batch, calls, index)

@@ -15,7 +15,7 @@ from entoscope.kernels.basis import Numbers
 from entoscope.kernels.heads import ACTIVATIONS
 from entoscope.model.anatomy import Anatomy, Point, norm_numbers, small, token_tables
 from entoscope.model.families import FAMILIES, At
-from entoscope.model.routes import Route, attending_fused, is_wide, may_fuse
+from entoscope.model.shortcuts import Shortcut, attending_fused, is_wide, may_fuse
 from entoscope.model.sources import plain_inputs, sources_of
 from entoscope.model.taps import Batch, Deliver, Tap
 from entoscope.sites import SITES, Site, Trait
@@ -35,7 +35,7 @@ class Plain(Anatomy):
         self._configs = list({id(each): each for each in configs if hasattr(each, "_attn_implementation")}.values())
         for config in self._configs:
             config._attn_implementation = "eager"  # no other kind computes the attention pattern
-        self.routes = ["fused"] if is_wide(model) and may_fuse(model) else []
+        self.shortcuts = ["fused"] if is_wide(model) and may_fuse(model) else []
         if family.head and family.head[1] not in ACTIVATIONS:
             raise ValueError(f"Its head has the activation {family.head[1]!r}, not one of {', '.join(ACTIVATIONS)}.")
 
@@ -89,7 +89,7 @@ class Plain(Anatomy):
         return lambda: self.model(**given | inputs)[0]
 
     def taking(
-        self, route: Route, taps: Sequence[Tap], inputs: dict[str, Any]
+        self, shortcut: Shortcut, taps: Sequence[Tap], inputs: dict[str, Any]
     ) -> contextlib.AbstractContextManager[None]:
         return attending_fused([] if any(tap.site.is_pattern for tap in taps) else self._configs)
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from entoscope.model.anatomy import Anatomy
 from entoscope.model.copying import plain_copy
-from entoscope.model.routes import Route, attending_fused, may_fuse
+from entoscope.model.shortcuts import Shortcut, attending_fused, may_fuse
 from entoscope.model.speedups import Forward, faster_forwards
 from entoscope.model.taps import Tap
 from entoscope.model.user_code import forwards_replaced
@@ -30,12 +30,12 @@ class Unwrapped:
         for module in (module for module in twin.modules() if id(module) in faster):
             vars(module)["forward"] = faster[id(module)]
         can_switch = getattr(model, "_supports_attention_backend", False)  # older ones choose when they are built
-        self.routes: list[Route] = ["fused", "unwrapped"] if can_switch and may_fuse(model) else ["unwrapped"]
+        self.shortcuts: list[Shortcut] = ["fused", "unwrapped"] if can_switch and may_fuse(model) else ["unwrapped"]
 
     @contextlib.contextmanager
-    def taken(self, anatomy: Anatomy, taps: Sequence[Tap], route: Route, *, is_whole: bool) -> Iterator[None]:
+    def taken(self, anatomy: Anatomy, taps: Sequence[Tap], shortcut: Shortcut, *, is_whole: bool) -> Iterator[None]:
         """A pass `is_whole` if it has no padding to mask and no kept keys."""
-        fused = [self._config] if route == "fused" else []
+        fused = [self._config] if shortcut == "fused" else []
         if fused and is_whole and not any(tap.site.sublayer == "attn" for tap in taps):
             fused.append(anatomy.model.config)  # which then makes no causal mask, so half of the scores are skipped
         with attending_fused(fused), forwards_replaced(self._forwards(anatomy, taps)):

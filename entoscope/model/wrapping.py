@@ -9,7 +9,7 @@ from entoscope.model.anatomy import Anatomy
 from entoscope.model.bridged import Bridge, Bridged
 from entoscope.model.families import auto_class, kind_of
 from entoscope.model.plain import Plain
-from entoscope.model.routes import is_wide
+from entoscope.model.shortcuts import is_wide
 from entoscope.model.unwrapped import Unwrapped
 
 

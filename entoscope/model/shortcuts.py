@@ -1,4 +1,4 @@
-"""The ways that a pass can take through the parts of a model that no tap looks into."""
+"""Faster ways for a pass through the parts of a model that no tap looks into."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from entoscope.model.precision import HALF
 
-# Through every hook point; past a bridge's; or that, with attention that never holds its whole pattern.
-Route = Literal["usual", "unwrapped", "fused"]
+# Past a bridge's hook points; or that, with attention that never holds its whole pattern.
+Shortcut = Literal["unwrapped", "fused"]
 
 LEAST_FUSED = 128  # tokens in a sequence. Fused attention rounds differently, and would gain little on fewer.
 
 
 def is_wide(model: Any) -> bool:
-    """In half precision, only the usual route widens the attention scores."""
+    """In half precision, the attention scores must be widened, which no shortcut does."""
     return not any(parameter.dtype in HALF for parameter in model.parameters())
 
 
