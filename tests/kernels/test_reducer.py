@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from entoscope.kernels import reducer, repeats, top_k
+from entoscope.kernels.blocks import Blocks, block_columns
 from entoscope.kernels.norms import Norm
 from entoscope.kernels.product import linear, prepare_matrix
 from entoscope.kernels.readout import Readout
@@ -166,3 +167,32 @@ def test_a_bias_of_minus_infinity_masks_tokens(device, allowed):
     log_p = log_p[:, allowed]
     close(got["entropy"], -(log_p.exp() * log_p).sum(1))
     close(got["kl"], (log_p[:1].exp() * (log_p[:1] - log_p)).sum(1))
+
+
+@pytest.mark.parametrize("scale", [1.0, 30.0, 1e12])
+@pytest.mark.parametrize("best", [0, 1, 200, 599])
+def test_the_first_token_of_a_tile_counts_as_any_other(device, scale, best):
+    torch.manual_seed(0)
+    with torch.device(device):
+        weight, x = torch.randn(600, 1), torch.full((16, 1), scale)
+        weight[best], weight[400] = 5.0, -5.0
+        readout, targets = Readout(prepare_matrix(weight)), torch.tensor([[0, 200, 400]] * 16)
+    sets = Sets([targets[0, i : i + 1].cpu().numpy() for i in range(3)], 600, x.device)
+    got = reduce_vocabulary(x, readout, Query(2, targets, sets, entropy=True))
+    log_p = (x @ weight.T).double().log_softmax(1)
+    close(got["probability"], log_p.exp().topk(2).values, 1e-6)
+    close(got["target_log_probability"], log_p.gather(1, targets))
+    close(got["set_probability"], log_p.exp().gather(1, targets), 1e-30)
+    close(got["entropy"], -(log_p.exp() * log_p).sum(1))
+    assert got["probability"].max() <= 1 and got["entropy"].min() >= 0
+
+
+def test_rising_logits_keep_few_candidates(device):
+    """Each tile then beats all before it, which is the worst case for a bar that is raised late."""
+    logits, k = torch.arange(20 * 2048.0, device=device).expand(4, -1), 3
+    columns = block_columns(2048, 4 * k, logits.device)
+    top = top_k.RunningTopK(k, columns)
+    for start in range(0, logits.shape[1], 2048):
+        top.update(Blocks(logits[:, start : start + 2048].contiguous(), columns), start)
+    assert torch.equal(top.result()[1], logits.topk(k).indices)
+    assert top._count <= 2 * k * len(logits) * 20
