@@ -4,7 +4,7 @@ They run in float32 whatever the model's dtype, so one tight tolerance serves al
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -60,6 +60,20 @@ def probe_batch(vocab: int) -> Batch:
 def forked_batch(vocab: int, kind: Kind) -> Batch:
     """`probe_ids`, beside the same start with what must not affect it: another end, or for a masked model padding."""
     return Batch.of([probe_ids(vocab), probe_ids(vocab)[[0, 1, 2] if kind == "masked" else [0, 1, 2, 0, 0, 1]]])
+
+
+@contextlib.contextmanager
+def refusing_failure(name: str) -> Iterator[None]:
+    """Around a model's first pass, where a bridge may turn out not to fit its config."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(
+            f"{name!r} is refused: a pass over a few tokens fails. {first_line(error)} Check that its config has only "
+            "the settings of its architecture."
+        ) from error
 
 
 def require_causal(name: str, kind: Kind, *outputs: Float[Tensor, "position width"]) -> None:

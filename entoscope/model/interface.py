@@ -258,7 +258,8 @@ class Model(HasTokenizer):
         """Refuse a model or a site that does not compute what the lenses assume. The caller's hooks get `prompt`."""
         found = self._found
         if found.probe_state is None:
-            found.probe_state = self._compare_with_own(checks.forked_batch(self.vocab, self.kind), user_hooks=False)
+            with checks.refusing_failure(self.name):
+                found.probe_state = self._compare_with_own(checks.forked_batch(self.vocab, self.kind), user_hooks=False)
         sites = [ROUTER if site.name in EXPERT_WEIGHTS else site for site in sites]  # its check goes through them
         for site in sites:
             self.require(site, layers)

@@ -24,15 +24,18 @@ def matching_columns(names: Iterable[Any], column: str | None) -> list[int]:
     return exact or [i for i, name in enumerate(names) if _plain(name) in wanted]
 
 
-def choose_column(names: Sequence[Any], column: str | None, where: str) -> int:
+def choose_column(names: Sequence[Any], column: str | None, where: str, hint: str = "") -> int:
     found = matching_columns(names, column)
     if len(found) == 1:
         return found[0]
     wanted = "'text', 'prompt' or 'messages'" if column is None else repr(column)
     option = argument("column", function="read_prompts's column")
+    remedy = f"Choose one with {option}, or give the prompts a column under the header 'text'.{'' if found else hint}"
+    if len({names[i] for i in found}) == 1:
+        remedy = "Rename all but one."
     raise ValueError(
         f"{where} has {'more than one' if found else 'no'} column named {wanted}. Its columns are "
-        f"{summarise(names)}. Choose one with {option}, or give the prompts a column under the header 'text'."
+        f"{summarise(names)}. {remedy}"
     )
 
 

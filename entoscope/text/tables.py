@@ -89,12 +89,13 @@ def delimited_cells(path: Path, column: str | None, separator: str) -> Iterator[
         return
     rows = enumerate(_rows(path, layout), layout.skipped + 1)
     _, names = next(rows)
-    index, table = choose_column(names, column, str(path)), str(path)
+    index, table = choose_column(names, column, str(path), " Delete any title above the header."), str(path)
+    named = max(i for i, name in enumerate(names) if name.strip() or i == index) + 1
     for number, row in rows:
         if not "".join(row).strip():
             continue
-        if len(row) > len(names):
-            raise _malformed(path, f"row {number} has {len(row)} cells, and its header {len(names)}.")
+        if len(row) > named and (len(row) > len(names) or "".join(row[named:]).strip()):
+            raise _malformed(path, f"row {number} has {len(row)} cells, and its header names {named}.")
         yield Cell(row[index] or None if index < len(row) else None, names[index], f"Row {number} of {table}")
 
 
@@ -104,6 +105,7 @@ def _layout(path: Path, column: str | None, usual: str) -> _Layout | None:
     A spreadsheet's separator depends on its language, and it may have titles, one cell to a row, above the header.
     """
     layouts: list[_Layout] = []
+    is_header_alone = False  # the first line is one cell, which names the column
     for number, line in enumerate(read_lines(path)):
         splits = {sep: next(csv.reader([line[:10_000]], delimiter=sep)) for sep in (usual, ",", ";", "\t", "|")}
         separator = max(splits, key=lambda sep: (bool(matching_columns(splits[sep], column)), len(splits[sep])))
@@ -115,8 +117,16 @@ def _layout(path: Path, column: str | None, usual: str) -> _Layout | None:
             separator = _NO_SEPARATOR
         spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
         layouts.append(_Layout(separator, number, spaced))
-        if matching_columns(names, column) and (filled > 1 or len(layouts) == 1):
+        if is_header_alone:
+            if filled > 1 and matching_columns(names, column):
+                raise ValueError(
+                    f"In {path}, line {number + 1} may be the header under a title, or the first prompt. Delete the "
+                    "title, or put quotes around the prompt."
+                )
+            return layouts[0]
+        if matching_columns(names, column) and filled > 1:
             return layouts[-1]
+        is_header_alone = len(layouts) == 1 and bool(matching_columns(names, column))
         if filled > 1 or len(layouts) > 20:  # no such column: choose the row that the error should list
             return layouts[-1] if layouts[0].separator == separator else layouts[0]
     return layouts[0] if layouts else None
@@ -126,12 +136,19 @@ def _rows(path: Path, layout: _Layout) -> Iterator[list[str]]:
     with opened(path) as file:
         lines = itertools.islice(file, layout.skipped, None)
         rows = csv.reader(lines, delimiter=layout.separator, skipinitialspace=layout.is_spaced, strict=True)
+        done = 0  # lines
         while True:
+            chunk = []
             limit = csv.field_size_limit(_LONGEST_CELL)  # the whole process shares it, so it is put back
             try:
-                chunk = list(itertools.islice(rows, _ROWS))
+                for row in itertools.islice(rows, _ROWS):
+                    chunk.append(row)
+                    done = rows.line_num
             except csv.Error as error:
-                raise _malformed(path, f"in line {layout.skipped + rows.line_num}, {first_line(error)}") from error
+                cause = first_line(error).replace(f"'{_NO_SEPARATOR}'", "the line's end")
+                raise _malformed(
+                    path, f"in the row that starts in line {layout.skipped + done + 1}, {cause}"
+                ) from error
             finally:
                 csv.field_size_limit(limit)
             if not chunk:

@@ -147,3 +147,9 @@ def test_a_model_that_is_not_causal_is_refused(form, tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="not causal"):
         es.record(tmp_path if form == "folder" else tiny.bridged(model) if form == "bridge" else model, PROMPTS)
+
+
+def test_a_config_that_the_bridge_misreads_is_refused():
+    model = tiny.build("falcon", tiny.VARIANTS["Falcon, ALiBi"][1] | {"num_key_value_heads": 2})
+    with pytest.raises(ValueError, match="is refused: a pass over a few tokens fails"):
+        es.record(model, PROMPTS)
