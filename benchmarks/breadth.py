@@ -59,7 +59,7 @@ def with_entropy(setting: Setting, tokens: torch.Tensor) -> None:
         lambda: setting.peer_activations(tokens, "hook_resid_post"), top_k=50
     )  # with entropy
     race(f"pythia-70m, {tokens.numel()} tokens, the top 50 and entropy", ours, theirs, tolerance=2e-2, rounds=3)
-    setting.floor("the same", ours, tokens.numel(), tokens.numel() * len(setting.layers))
+    setting.floor("the same", ours, (tokens.numel(), tokens.numel() * len(setting.layers)))
 
 
 def questions(setting: Setting) -> None:

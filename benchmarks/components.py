@@ -42,7 +42,7 @@ def heads(setting: Setting) -> None:
     count = len(setting.layers) * bridge.cfg.n_heads
     ways = {f"{count} heads at the last of 15 positions": ours, "the same, on a bridge": lambda: ours(bridge)}
     harness.races(ways, setting.peer_readouts(writes))
-    setting.floor("the first of these", ours, short.numel(), count)
+    setting.floor("the first of these", ours, (short.numel(), count))
 
 
 def neurons(setting: Setting) -> None:
@@ -68,7 +68,7 @@ def weights(setting: Setting) -> None:
         return es.parameter_lens(es.weights(cache, "mlp.post"), cache).probability
 
     race(f"parameter lens on {len(vectors):,} value vectors", ours, list(map(by_hand, CHUNK_SIZES)))
-    setting.floor("the same", ours, 0, len(vectors))
+    setting.floor("the same", ours, (0, len(vectors)))
 
 
 def tuned(setting: Setting) -> None:

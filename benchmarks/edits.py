@@ -68,7 +68,7 @@ def passes(setting: Setting, plain: transformers.PreTrainedModel, tokens: Tensor
         tolerance=2e-2,
         rounds=3,
     )
-    setting.floor("the same", recorded, tokens.numel())
+    setting.floor("the same", recorded, (tokens.numel(), 0))
 
     def autograd() -> Tensor:
         with torch.enable_grad():
@@ -82,9 +82,15 @@ def passes(setting: Setting, plain: transformers.PreTrainedModel, tokens: Tensor
         return es.gradients(cache, "resid.pre")
 
     harness.race(f"`record` with gradients, {size}", slopes, [autograd], tolerance=1e-2, rounds=3)
+    setting.floor("the same", slopes, *[(tokens.numel(), 0)] * 2)
+
+    def continued() -> xr.DataArray:
+        return es.generate(model, tokens, 16).token
+
     options = {"max_new_tokens": 16, "do_sample": False, "pad_token_id": 0, "attention_mask": torch.ones_like(tokens)}
     theirs = [lambda: plain.generate(tokens, **options)[:, -16:]]
-    harness.race(f"`generate`, 16 more after {size}", lambda: es.generate(model, tokens, 16).token, theirs, rounds=3)
+    harness.race(f"`generate`, 16 more after {size}", continued, theirs, rounds=3)
+    setting.floor("the same", continued, (tokens.numel(), len(tokens)), *[(len(tokens), len(tokens))] * 15)
 
 
 def other_kind(name: str, text: str) -> None:

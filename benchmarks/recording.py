@@ -30,7 +30,7 @@ def main(setting: Setting) -> None:
 
     peers = [lambda: setting.peer_activations(long, "hook_resid_post")[:, :, -1]]
     race(f"one prompt of {long.numel():,} tokens", whole_prompt, peers, tolerance=1e-2)
-    setting.floor("the same", whole_prompt, long.numel())
+    setting.floor("the same", whole_prompt, (long.numel(), 0))
 
     prompts = setting.tokens(16, 128)
     works = [lambda final=final: es.record(model, prompts, layer=2, final_state=final) for final in (False, True)]

@@ -71,13 +71,17 @@ class Setting:
         tiles = [(1024, 2048), (1536, 1024), (3072, 1024)] if rows > 256 else [(256, 4096), (256, len(table))]
         return fastest(functools.partial(work, *tile) for tile in tiles[: 3 if rows else 1])
 
-    def floor(self, name: str, ours: Work, tokens: int, rows: int = 0) -> None:
-        """A row under a race: how much of our time the bare work would take alone."""
-        own, *least = medians(
-            [ours, *(self.bare_products(tokens, rows, read=read) for read in (False, True)[: 1 + bool(rows)])]
-        )
+    def floor(self, name: str, ours: Work, *steps: tuple[int, int]) -> None:
+        """A row under a race: how much of our time the bare work would take. A step is so many tokens and rows."""
+
+        def bare(read: bool) -> Work:
+            works = {step: self.bare_products(*step, read=read) for step in set(steps)}
+            return lambda: [works[step]() for step in steps]
+
+        has_rows = any(rows for _, rows in steps)
+        own, *least = medians([ours, *map(bare, (False, True)[: 1 + has_rows])])
         cells = [text for time in least for text in (show(time), f"{time / own:.0%} of ours")]
-        what = "its products alone" + ", and with a softmax and a maximum" * bool(rows)
+        what = "its products alone" + ", and with a softmax and a maximum" * has_rows
         row(f"{name}, against {what}", show(own), *cells, *[""] * (5 - len(cells)))
 
     def peer_activations(self, tokens: Tensor, hook: str) -> Tensor:

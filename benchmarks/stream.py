@@ -50,10 +50,10 @@ def main(setting: Setting) -> None:
             "the same, on a bridge": lens(tokens),
         }
         harness.races(ours, setting.peer_lenses(tokens))
-        setting.floor("the first of these", lens(tokens, setting.model), tokens.numel(), tokens.numel() * depth)
+        setting.floor("the first of these", lens(tokens, setting.model), (tokens.numel(), tokens.numel() * depth))
     cache, states = es.record(bridge, long), setting.peer_activations(long, "hook_resid_post")
     race(f"{256 * depth:,} recorded rows", read(cache), setting.peer_readouts(lambda: states))
-    setting.floor("the same", read(cache), 0, 256 * depth)
+    setting.floor("the same", read(cache), (0, 256 * depth))
     for tokens in (short, long):
         new_processes(setting, tokens)
     short_prompt(setting, short, lens(short, setting.model))
