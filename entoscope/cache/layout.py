@@ -14,6 +14,7 @@ import xarray as xr
 from entoscope.cache.selectors import locate
 from entoscope.cache.tensors import tensor_variable, tensors_of
 from entoscope.errors import argument
+from entoscope.internals.of_xarray import text_variable
 from entoscope.sites import SITES, Kind, Site
 from entoscope.store.numbering import TOKEN_AXES, UNIT_AXES, require_whole, sliced
 from entoscope.text.encoder import tokenizer_json_of
@@ -283,6 +284,6 @@ def final_states(cache: xr.DataTree, purpose: str) -> xr.Variable:
     return cache["states"].variables["final"]
 
 
-def scalar(text: str) -> np.ndarray:
+def scalar(text: str) -> xr.Variable:
     """A string for a scalar coordinate, which NumPy would otherwise make `<U`."""
-    return np.array(text, dtype=object)
+    return text_variable((), np.array(text, dtype=object))

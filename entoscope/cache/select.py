@@ -111,7 +111,7 @@ def _selected(
         coords |= {"source_length": xr.Variable("prompt", lengths)} if row.keys(tokens.kind) == "source" else {}
     else:
         view = PaddedView(handle, f"{kind}/{row.name}", rows, picks)
-    coords["run"] = xr.Variable((), layout.scalar(source.attrs["run"]))
+    coords["run"] = layout.scalar(source.attrs["run"])
     if row.is_pattern and layout.has_token_ids(source):
         keys = select_rows(source, tokens.keys_of(row), coords["prompt"].values, None).coords["input_str_token"]
         coords["key_str_token"] = xr.Variable(("prompt", "key_position"), keys.values, keys.attrs)
@@ -148,8 +148,8 @@ def weights(
     is_shared = isinstance(expert, str) and row in NEURON_SITES
     labels, picks = _select_axes(source, node, row, per_query_head, expert=None if is_shared else expert, **units)
     variable = node.variables["weight"].isel({dim: selectors.as_slice(indices) for dim, indices in picks.items()})
-    labels |= {"expert": layout.scalar(SHARED)} if is_shared else {}
-    return chunk_like(_labelled(variable, source, row, labels, per_query_head), cache)
+    shared = {"expert": layout.scalar(SHARED)} if is_shared else {}
+    return chunk_like(_labelled(variable, source, row, labels | shared, per_query_head), cache)
 
 
 def next_tokens(cache: xr.DataTree, *, packed: bool = False) -> xr.DataArray:

@@ -70,6 +70,6 @@ def unread_source(variable: xr.Variable) -> LazyArray | None:
 def text_variable(dims: Sequence[Any], values: Any) -> xr.Variable:
     """A variable of labels, which xarray would otherwise search whole for dates."""
     try:
-        return xr.Variable(dims, values, fastpath=values.ndim > 0)
+        return xr.Variable(dims, values, fastpath=True)
     except TypeError:
         return xr.Variable(dims, values)
